@@ -18,6 +18,21 @@ PMD = toolchain.ROOT / "pmd.py"
 PATIENCE = 90  # seconds; only a failing test waits this long
 node, pi = lru_cache(toolchain.node), lru_cache(toolchain.pi)
 
+# A plain module takes any new attribute, so a patch of a global that was renamed would change nothing.
+LOAD_PMD = f"""
+import sys
+sys.path.insert(0, {str(PMD.parent)!r})
+import pmd
+
+class Patchable(type(pmd)):
+    def __setattr__(self, name, value):
+        if name not in vars(self):
+            raise AttributeError("pmd has no global " + name + " to patch")
+        super().__setattr__(name, value)
+
+pmd.__class__ = Patchable
+"""
+
 
 def until(condition, patience=PATIENCE):
     """Wait for a condition, and give its value."""
@@ -103,8 +118,8 @@ class Sandbox:
 
     def patch_pmd(self, statement):
         """Run pmd with one of its globals changed, for what this machine cannot be made to show."""
-        load = f"import sys; sys.path.insert(0, {str(PMD.parent)!r}); import pmd"
-        self.command = [sys.executable, "-Bc", f"{load}\n{statement}\npmd.main()"]
+        self.call([sys.executable, "-Bc", LOAD_PMD + statement])  # fail here, since `start` reads no stderr
+        self.command = [sys.executable, "-Bc", f"{LOAD_PMD}{statement}\npmd.main()"]
 
     @property
     def work(self):
