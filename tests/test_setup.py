@@ -66,13 +66,19 @@ def test_the_footer_follows_a_wave_and_an_idle_session_is_told_once(each_pi):
 def test_no_notice_comes_for_a_collected_wave_a_cancelled_delegate_or_somebody_elses_wave(box):
     box.run("setup")
     cancelled = "pmd delegate mechanic hello --tools ls --model inherit 2>&1 | true"
-    parent = box.model.script(bash(f"pmd dispatch mine a=hello --wait 60; {cancelled}"), say("Done."))
+    parent = box.model.script(bash(f"pmd dispatch mine a=hello --wait 60; {cancelled}"), say("Done."), say("Noted."))
     session = Session(box)
     box.run("dispatch", "theirs", "a=hello", env={"PI_SESSION_ID": "another"})
     session.prompt(parent.brief)
-    box.ended("theirs")
-    time.sleep(POLLS)
-    assert len(parent.requests) == 2
+    silent = [wave["wave"] for wave in box.json("status")["waves"]]
+    assert len(silent) == 3
+    for wave in silent:
+        box.ended(wave)
+
+    # This wave ends last, so a notice of any other would come before its notice or with it.
+    box.run("dispatch", "control", "a=hello", env={"PI_SESSION_ID": session.id})
+    told = until(lambda: "control" in (text := "\n".join(notices(parent))) and text)
+    assert told.count("A wave has ended") == 1 and len(parent.requests) == 3, told
 
 
 def test_the_extension_starts_no_process_while_idle_and_never_holds_pi_open(box):
