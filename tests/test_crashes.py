@@ -38,6 +38,23 @@ def test_an_orphaned_pi_ends_at_its_deadline_with_nobody_watching(each_pi):
     assert each_pi.ended()["leftovers"] == 1 and not is_alive(stray)
 
 
+def test_an_orphaned_pi_whose_shutdown_hook_hangs_still_ends_with_nobody_watching(each_pi):
+    box = each_pi
+    box.configure(killGraceMs=500)
+    box.extension("""pi.on("session_shutdown", () => {
+        process.on("SIGTERM", () => {}); // a second SIGTERM would end pi, by default or through its own listener
+        process.listeners("SIGTERM").slice(0, -1).forEach((listener) => process.off("SIGTERM", listener));
+        fs.writeFileSync("hanging", "");
+        return new Promise(() => setInterval(() => {}, 1000));
+    });""")
+    script = box.dispatch(silence(), flags=["--deadline", "10", "--grace", "0"])
+    until(lambda: script.requests)  # from here pi writes nothing, so no broken pipe can end it
+    supervisor, pi = box.pids()
+    kill_and_wait(supervisor)
+    until(lambda: not is_alive(pi))
+    assert (box.project / "hanging").exists()
+
+
 @pytest.mark.parametrize("next_call", [["wait"], ["kill"], ["collect"], ["release", "--force"]], ids=" ".join)
 def test_when_both_die_the_next_call_sweeps(box, next_call):
     supervisor, pi, started = busy_lane(box)
@@ -110,3 +127,9 @@ def test_a_dispatcher_that_stalls_does_not_hold_its_lanes(box):
     until(lambda: script.requests)
     os.kill(dispatcher.pid, signal.SIGCONT)
     assert dispatcher.wait() == 0
+
+
+@pytest.mark.parametrize("statement", ["pmd.GONE = 1", "pmd.main, pmd.GONE = 1, 2", "setattr(pmd, 'GONE', 1)"])
+def test_a_fault_cannot_be_planted_in_a_global_that_pmd_lacks(box, statement):
+    with pytest.raises(AssertionError, match="pmd has no global GONE"):
+        box.patch_pmd(statement)
