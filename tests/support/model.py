@@ -1,35 +1,42 @@
-"""A scripted OpenAI-compatible model on loopback.
+"""A scripted model on loopback, which answers in the wire format that it is asked in.
 
 `model.script(step, ...)` returns a Script whose `brief` carries a marker. Each request is answered
 by the next step of the script that the conversation named last; the final step repeats.
 """
 
-import itertools
 import json
 import re
+import subprocess
 import threading
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Callable, Optional
 
-PROMPT_TOKENS, CACHED_TOKENS, OUTPUT_TOKENS = 1000, 200, 50
+from . import toolchain
+from .wires import ERROR_EVENT, WIRES, messages_of, text_of, tools_of
+
+PROMPT_TOKENS = 1000
 PRICES = {"input": 10, "output": 100, "cacheRead": 1, "cacheWrite": 0}  # dollars a million
-REPLY_COST = 0.0132  # what one reply costs at those counts and prices
-CALL_IDS = itertools.count(1)
+REPLY_COST = 0.0132  # what one reply costs at those prices, with the token counts here and in wires.py
+node = lru_cache(toolchain.node)
 
 
 @dataclass
 class Reply:
-    chunks: tuple = ()
+    chunks: tuple = ()  # strings, and Blocks
     calls: tuple = ()
-    finish: Optional[str] = "stop"  # None drops the connection in mid-answer
+    finish: Optional[str] = "stop"  # see wires.py; None drops the connection in mid-answer
     status: int = 200
     before: Optional[threading.Event] = None  # silence until this is set
     after: Optional[threading.Event] = None  # a stall, after the chunks, until this is set
     pace: float = 0  # seconds between chunks
     prompt_tokens: int = PROMPT_TOKENS
     routed_to: Optional[str] = None  # the model that answers, if not the one asked for
+    delay: float = 0  # seconds of silence before the answer
+    end_turn: Optional[bool] = None  # only Codex sends it
 
 
 def say(*chunks, **options):
@@ -56,9 +63,10 @@ def stall(*chunks):
     return Reply(chunks=chunks, after=threading.Event())
 
 
-def text_of(message):
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+def unzstd(body):
+    """Codex requests are compressed, and Python has no zstd before 3.14."""
+    program = "process.stdout.write(zlib.zstdDecompressSync(fs.readFileSync(0)))"
+    return subprocess.run([node(), "-e", program], input=body, stdout=subprocess.PIPE).stdout
 
 
 @dataclass
@@ -73,17 +81,17 @@ class Script:
     def next_reply(self, request):
         self.asked_at.append(time.monotonic())
         self.requests.append(request)
-        last = request["messages"][-1]
+        last = messages_of(request)[-1]
         if self.checkpoint and last["role"] == "user" and "checkpoint now" in text_of(last):
             return self.checkpoint
         step = self.steps[min(len(self.requests), len(self.steps)) - 1]
         return step(request) if isinstance(step, Callable) else step
 
     def tools_offered(self):
-        return sorted(tool["function"]["name"] for tool in self.requests[0].get("tools", []))
+        return tools_of(self.requests[0])
 
     def transcript(self):
-        return "\n".join(text_of(message) for message in self.requests[-1]["messages"])
+        return "\n".join(text_of(message) for message in messages_of(self.requests[-1]))
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -91,50 +99,56 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         try:
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            script = self.server.script_for(request)
-            self.answer(script.next_reply(request), request["model"])
-            script.answered_at.append(time.monotonic())
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            request = json.loads(unzstd(body) if self.headers["Content-Encoding"] == "zstd" else body)
+            self.answer(request)
         except (OSError, json.JSONDecodeError):
             pass  # the lane was killed in mid-request
 
-    def answer(self, reply, model):
-        model = reply.routed_to or model
-        self.hold(reply.before)
-        self.send_response(reply.status)
+    def answer(self, request):
+        # The slot is freed before the ending is sent, or the lane's next request could find it taken.
+        with self.server.slot() as admitted:
+            if not admitted:
+                self.send_failure(429)
+                return
+            script = self.server.script_for(request)
+            reply = script.next_reply(request)
+            wire = WIRES[self.path.partition("?")[0]](self.wfile, reply.routed_to or request["model"], reply)
+            self.hold(reply.before)
+            time.sleep(reply.delay)
+            if reply.status == 200:
+                self.send_content(wire, reply)
         if reply.status != 200:
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(b'{"error": {"message": "scripted failure %d"}}' % reply.status)
-            return
-        self.send_header("Content-Type", "text/event-stream")
+            self.send_failure(reply.status)
+        elif reply.finish == ERROR_EVENT:
+            wire.error()
+        elif reply.finish:
+            wire.end()
+        script.answered_at.append(time.monotonic())
+
+    def send_head(self, status, content_type):
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
         self.end_headers()
+
+    def send_failure(self, status):
+        self.send_head(status, "application/json")
+        self.wfile.write(b'{"error": {"message": "scripted failure %d"}}' % status)
+
+    def send_content(self, wire, reply):
+        self.send_head(200, "text/event-stream")
+        wire.begin()
         for chunk in reply.chunks:
-            self.send_chunk(model, {"content": chunk})
+            wire.text(chunk)
             time.sleep(reply.pace)
         self.hold(reply.after)
-        for index, (name, arguments) in enumerate(reply.calls):
-            function = {"name": name, "arguments": json.dumps(arguments)}
-            tool_call = {"index": index, "id": f"call_{next(CALL_IDS)}", "function": function}
-            self.send_chunk(model, {"tool_calls": [{"type": "function", **tool_call}]})
-        if reply.finish:
-            usage = {
-                "prompt_tokens": reply.prompt_tokens,
-                "completion_tokens": OUTPUT_TOKENS,
-                "prompt_tokens_details": {"cached_tokens": CACHED_TOKENS},
-            }
-            self.send_chunk(model, {}, reply.finish, usage=usage)
-            self.wfile.write(b"data: [DONE]\n\n")
+        for name, arguments in reply.calls:
+            wire.call(name, arguments)
 
     def hold(self, gate):
         while gate and not gate.wait(0.2):
             if self.server.closed:
                 raise ConnectionAbortedError
-
-    def send_chunk(self, model, delta, finish=None, **extra):
-        choice = {"index": 0, "delta": delta, "finish_reason": finish}
-        chunk = {"id": "scripted", "model": model, "choices": [choice], **extra}
-        self.wfile.write(b"data: %s\n\n" % json.dumps(chunk).encode())
 
     def log_message(self, *_):
         pass
@@ -143,9 +157,13 @@ class Handler(BaseHTTPRequestHandler):
 class Model(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self):
+    def __init__(self, limit=None):
         super().__init__(("127.0.0.1", 0), Handler)
         self.closed = False
+        self.limit = limit  # of requests at once; one more gets a 429, and no script sees it
+        self.peak = 0  # the most requests at once, counting one that was turned away
+        self.active = self.turned_away = 0
+        self.counting = threading.Lock()
         self.scripts = {}
         self.unscripted = Script("", (say("A summary of the work so far."),), None)
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -154,6 +172,20 @@ class Model(ThreadingHTTPServer):
     def url(self):
         return f"http://127.0.0.1:{self.server_port}/v1"
 
+    @contextmanager
+    def slot(self):
+        """Count a request while it is answered, and give whether it is within the limit."""
+        with self.counting:
+            admitted = self.limit is None or self.active < self.limit
+            self.peak = max(self.peak, self.active + 1)
+            self.active += admitted
+            self.turned_away += not admitted
+        try:
+            yield admitted
+        finally:
+            with self.counting:
+                self.active -= admitted
+
     def script(self, *steps, checkpoint=None, brief=None):
         script = Script(brief or f"Do task #{len(self.scripts) + 1}#", steps, checkpoint)
         self.scripts[script.brief] = script
@@ -161,8 +193,9 @@ class Model(ThreadingHTTPServer):
 
     def script_for(self, request):
         marker = re.compile("|".join(map(re.escape, list(self.scripts))) or "$^")
-        compacting = "summarization assistant" in text_of(request["messages"][0])
-        for message in () if compacting else reversed(request["messages"]):
+        messages = messages_of(request)
+        compacting = "summarization assistant" in text_of(messages[0])
+        for message in () if compacting else reversed(messages):
             if message["role"] == "user" and (found := marker.search(text_of(message))):
                 return self.scripts[found[0]]
         return self.unscripted
