@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = ROOT / ".tools"
-NEWEST_PI, OLDEST_PI = "1.11.0", "1.4.0"
+NEWEST_PI, OLDEST_PI = "1.12.0", "1.4.0"
 PEER = "pi-subagents@0.88.1"
 TEST_PACKAGES = ["pytest==8.4.2", "pytest-xdist==3.8.0", "hatchling==1.27.0"]
 LINT_PACKAGES = ["ruff==0.17.8", "mypy==1.19.1"]
