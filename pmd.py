@@ -10,32 +10,26 @@ A lane is one pi working on one brief, and a wave is the lanes of one dispatch. 
 supervisor, forked from the dispatcher, and a guard, which is an extension inside pi.
 
 Invariants:
-- Files are the protocol. State is derived from them on each call and is never stored.
-- Whoever holds a lane's lock is the only one to write its record or signal its processes.
-- Dispatch, collect and release hold the manifest's lock alone; readers share it.
-- Paths are built from slugs, never taken from a manifest, and no symlink in a wave is followed.
-- A refusal comes before any change. Only `main` turns an error into an exit code.
+- Files are the protocol. State is derived on each call; a record only gains facts that cannot be derived later.
+- A lock is the witness of life, and only the holder of a lane's lock signals the lane's processes.
+- Readers wait for the manifest's lock only while a wave's files are being created or deleted.
+- A lane's result is a commit. Nothing but `apply` changes a file of the user's checkout.
+- A manifest may be forged: it cannot choose a command to run, a file to read or a folder to delete.
+- Only `main` turns an error into an exit code.
 
-Sections, each using only those above it. Up to Presentation they only decide; the rest touch the system.
-    Vocabulary     the error type, file suffixes and records
-    Texts for pi   the guard, the role instructions, the skill and the host extension
-    Planning       the options, their rules and defaults, and pi's argv
-    Events         a fold from pi's events to Progress
-    Derivation     from Evidence to Status
-    Presentation   text, JSON, checkpoints and transcripts
-    Surroundings   helper programs, the environment and the standard streams
-    Wave files     safe reads and writes, manifests, records and the scanner
-    Processes      locks, ps and the sweep
-    Supervisor     one loop for each lane
-    Following      status, waiting, and standing in for a dead supervisor
-    Worktrees      git
-    Inputs         configs, specs and briefs
-    Dispatching    checking and starting a wave
-    Collecting     artifacts, and release
-    Terminal       live views
-    Installation   doctor's checks and setup's files
-    Commands       a short function each
-    Command line   the parser and main
+Sections, each using only those above it. Up to Reports they only decide; the rest touch the system.
+    Vocabulary     errors, file suffixes and records
+    Texts for pi   the guard, the host extension, the skill and the launcher
+    Options        rules for every value, and the defaults
+    Events         a fold from pi's events to Progress, and from there to a Status
+    Reports        text, JSON, checkpoints and transcripts
+    Files          manifests, records, and the user's configs and briefs
+    Processes      locks, turns, ps and the sweep
+    Worktrees      all that uses git: making, sealing, applying and removing
+    Supervisor     a lane's steps, and following them from outside
+    Dispatching    checking a wave, and starting it
+    Results        collecting and releasing
+    Commands       the terminal, a function for each command, and main
 
 Modules that `status` does not need are imported where they are used: start-up is most of its time.
 """
@@ -48,6 +42,9 @@ import io
 import json
 import os
 import re
+import select
+import shlex
+import signal
 import sys
 import time
 from bisect import bisect
@@ -55,29 +52,29 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from itertools import chain, groupby
-from typing import Any, NamedTuple, NoReturn, TextIO, TypeVar
+from itertools import accumulate, chain, groupby
+from typing import Any, NamedTuple, NoReturn, TextIO
 
 if sys.version_info < (3, 9):  # noqa: UP036
     sys.exit("pmd needs Python 3.9 or newer.")
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 # ==== Vocabulary ======================================================================================================
 
 Json = dict[str, Any]
-T = TypeVar("T")
 
-FORMAT = 1  # of a wave's files
+FORMAT = 2  # of a wave's files
 DONE, SUSPECT, REFUSED, RUNNING = 0, 1, 2, 3
+NEVER = float("inf")
 CHILD_FLAGS = ("PI_MINIMAL_DISPATCH_CHILD", "PI_TASK_DISPATCHER_WORKER")
 CONFIG_FILE, ROLES_FILE = "pi-minimal-dispatch.json", "task-dispatcher.json"
 
 # A wave's files are <wave><suffix>, and a lane's are <wave>-<lane><suffix>.
-MANIFEST = "-manifest.json"
-BRIEF, EVENTS, ERR, SESSION = ".brief.md", ".events.jsonl", ".err", ".session.jsonl"
-ARTIFACT, PATCH, WORKTREE, DRAFT = ".md", ".patch", ".worktree", ".tmp"
+MANIFEST, GUARD_FILE, TURNS, SPENT, TOLD = "-manifest.json", "-guard.mjs", ".turns", ".spent", ".told"
+BRIEF, EVENTS, ERR, OUTPUT, SESSION = ".brief.md", ".events.jsonl", ".err", ".out", ".session.jsonl"
+ARTIFACT, PATCH, DRAFT = ".md", ".patch", ".tmp"
 RECORD = ".record.jsonl"  # the facts of a Record, appended as they become known
 LOCK = ".lock"  # exists until the lane's processes have been swept
 KILL = ".kill"  # asks the lock's holder to end the lane
@@ -88,6 +85,25 @@ class Refusal(Exception):
     """A bad call, config or state. Each argument is one fault, with its remedy."""
 
 
+class NoSuchWave(Refusal):
+    pass
+
+
+class Faults(list[str]):
+    """Gathers refusals, so that a caller hears all of them at once."""
+
+    @contextmanager
+    def gather(self, where: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            self.extend(f"{where}: {fault}" if where else fault for fault in refusal.args)
+
+    def refuse(self) -> None:
+        if self:
+            raise Refusal(*dict.fromkeys(self))
+
+
 class Caller:
     """How pmd was called, so that the commands and paths that it prints work in the same shell."""
 
@@ -96,21 +112,9 @@ class Caller:
     work_dir: str | None = None  # if the call named one
 
 
-def command(*words: str, work_dir: str | None = None) -> str:
-    """A pmd command, quoted for pasting."""
-    import shlex
-
-    folder = work_dir or Caller.work_dir
-    return shlex.join([*Caller.program, *words, *(["--work-dir", folder] if folder else [])])
-
-
-def nearby(path: str) -> str:
-    """A path in its shortest spelling from the caller's folder."""
-    return path.removeprefix(Caller.folder + "/") if Caller.folder else path
-
-
 class Config(NamedTuple):
     work_dir: str = ".pi/work"
+    worktree_dir: str = ""
     deadline_sec: int = 900
     kill_grace_ms: int = 5000
     poll_ms: int = 2000
@@ -118,10 +122,10 @@ class Config(NamedTuple):
     timeout_bin: str = "timeout"  # only accepted: the extension that shares the file reads it
 
 
-class Worktree(NamedTuple):
-    stem: str  # of the lane that it was made for
-    repo: str
-    starts: tuple[str, ...]  # a commit of it as each lane found it, this lane last
+class Tree(NamedTuple):
+    repo: str  # the user's checkout
+    path: str  # the lane's worktree
+    starts: Sequence[str] = ()  # only in format 1: a commit of that folder as each lane found it
 
 
 class Lane(NamedTuple):
@@ -132,6 +136,7 @@ class Lane(NamedTuple):
     tools: str
     mcp: bool
     model: str | None = None
+    proven_model: bool = False  # the calling pi runs on it, so it need not be in the catalogue
     thinking: str | None = None
     no_extensions: bool = False
     max_turns: int | None = None
@@ -139,8 +144,17 @@ class Lane(NamedTuple):
     from_: str | None = None
     worktree: bool = False
     keep_background: bool = False
+    prepare: str | None = None
+    check: str | None = None
+    approve: bool | None = None  # as the caller gave it
+    trusted: bool | None = None  # what pi is told, from all that the user has decided
     role: str | None = None
-    tree: Worktree | None = None  # also for a lane that carries on in another's
+    tree: Tree | None = None
+
+    @property
+    def origin(self) -> str:
+        """The lane's folder, or its counterpart in the user's checkout."""
+        return self.tree.repo + self.cwd.removeprefix(self.tree.path) if self.tree else self.cwd
 
 
 class Owner(NamedTuple):
@@ -148,46 +162,52 @@ class Owner(NamedTuple):
     host: str
     started_at: float  # when it dispatched: a process that is younger only reuses its pid
     session_id: str | None = None
+    machine: str | None = None  # stays when the host's name changes
+    pid_space: str = ""
 
 
 class Wave(NamedTuple):
     slug: str
     folder: str
-    id: str  # random; it marks the lanes' processes
+    id: str  # random; it marks the lanes' processes, refs and worktrees
     owner: Owner
     pi_bin: str
     kill_grace_ms: int
     lanes: tuple[Lane, ...]
+    jobs: int | None = None
+    budget: float | None = None
+    signature: str = ""  # that this user, on this machine, chose its programs and commands
+
+    def file(self, suffix: str) -> str:
+        return f"{self.folder}/{self.slug}{suffix}"
 
     def path(self, lane: Lane, suffix: str) -> str:
         return f"{self.folder}/{self.slug}-{lane.name}{suffix}"
 
-    def owns_tree(self, lane: Lane) -> bool:
-        return lane.tree is not None and lane.tree.stem == f"{self.slug}-{lane.name}"
-
-    def tree_path(self, tree: Worktree) -> str:
-        return f"{self.folder}/{tree.stem}{WORKTREE}"
-
-    @property
-    def manifest(self) -> str:
-        return f"{self.folder}/{self.slug}{MANIFEST}"
-
-    @property
-    def guard(self) -> str:
-        return f"{self.folder}/{self.slug}-guard.mjs"
+    def mark(self, lane: Lane) -> str:
+        return f"{self.id}-{lane.name}"
 
 
 class Record(NamedTuple):
     """What cannot be derived from pi's events."""
 
+    step: str = ""  # turn, worktree, prepare, pi, seal or check; format 1 has none
+    step_at: float = 0
+    started_at: float | None = None  # moved on by each wait for a turn, which is not on the deadline
     pid: int | None = None
-    started_at: float | None = None
     lstart: str = ""
-    stop: str = ""  # why pi was signalled: deadline, killed, lingered or fault
-    fault: str | None = None  # what kept the supervisor from its job
-    ended_at: float | None = None
     code: int | None = None
+    stop: str = ""  # what cut the steps short: deadline, killed, budget, prepare, check or fault
+    fault: str | None = None  # what kept the supervisor from its job
+    output: str = ""  # the end of a failed command's
+    checked: bool = False
+    start: str = ""  # the commit that the worktree starts from
+    result: str = ""  # a commit on top of it, once there is one
+    seen: str = ""  # a git tree of the worktree as pmd last saw it
+    unsealed_since: float = 0  # what has changed in the worktree since then is the lane's work
+    made: Sequence[str] = ()  # the lane's files that no commit can hold
     leftovers: int = 0
+    ended_at: float | None = None
 
 
 class Usage(NamedTuple):
@@ -212,247 +232,408 @@ def camel(field: str) -> str:
     return first + "".join(map(str.title, rest))
 
 
-def to_json(record: Config | Lane | Owner | Usage | Worktree) -> Json:
+def to_json(record: Config | Lane | Owner | Usage | Tree) -> Json:
     return {camel(field): value for field, value in zip(record._fields, record)}
 
 
-def fields_from(values: Json, fields: Iterable[str]) -> Json:
-    """The arguments for a record with these fields, from JSON that has been checked."""
-    return {field: values[camel(field)] for field in fields if values.get(camel(field)) is not None}
+def command(*words: str) -> str:
+    """A pmd command, quoted for pasting."""
+    return shlex.join([*Caller.program, *words, *(["--work-dir", Caller.work_dir] if Caller.work_dir else [])])
+
+
+def nearby(path: str) -> str:
+    return path.removeprefix(Caller.folder + "/")
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return (path + "/").startswith(folder.rstrip("/") + "/")
+
+
+def one_line(text: str, width: int) -> str:
+    line = " ".join(text[: width * 4].split())
+    return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def count(number: float, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(names: Sequence[str], most: int = 12) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(one_line(name, 200) for name in names[:most]) + more
 
 
 # ==== Texts for pi ====================================================================================================
 
+UNATTENDED = "You run unattended: nobody can answer you, and your last message is what gets delivered."
+APART = """\
+You work in {path}, your own copy of the checkout {repo}. Change nothing in that checkout, and link to nothing there. \
+The copy may lack dependencies: install what you need in it."""
 CHECKPOINT_REQUEST = """\
-You have reached a limit, and no more tools will run. Write a checkpoint now, so that someone can \
-carry on: the work done, the files changed, the checks run and their results, what was \
-interrupted, and what is still open. Claim nothing that you have not seen."""
-
+You have reached a limit, and no more tools will run. Write a checkpoint now, so that someone can carry on: the work \
+done, the files changed, the checks run and their results, what was interrupted, and what is still open. Claim nothing \
+that you have not seen."""
 BLOCKED = "Not run: this lane has reached a limit."
-
 ROLE_INSTRUCTIONS = {
-    "mechanic": "You are a mechanic: carry out the task exactly as given, and nothing beyond it. "
-    "If it is unclear or does not fit what you find, stop and say so instead of guessing. "
-    "End with a short report of what you changed and how you checked it.",
-    "engineer": "You are an engineer: investigate or implement the task on your own, within its "
-    "scope. Nobody can answer questions, so state your assumptions. End with a short report of "
-    "your findings or changes, the evidence for them, and what is still open.",
+    "mechanic": "You are a mechanic: carry out the task exactly as given, and nothing beyond it. If it is unclear or "
+    "does not fit what you find, stop and say so. End with a short report of what you changed and how you checked it.",
+    "engineer": "You are an engineer: investigate or implement the task within its scope, and state your assumptions. "
+    "End with a short report of your findings or changes, the evidence for them, and what is still open.",
 }
 
 # Its settings arrive as JSON in the environment, so that no user's text becomes source.
-GUARD = r"""// pmd's guard: the limits that only an extension inside pi can keep.
-import { appendFileSync, readFileSync } from "node:fs";
+GUARD = r"""// pmd's guard: what only an extension inside pi can keep.
+import { appendFileSync, existsSync, readFileSync, realpathSync } from "node:fs";
+import { homedir } from "node:os";
+import { basename, dirname, join, resolve } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+
+const lane = JSON.parse(process.env.PMD_GUARD);
+const read = (file) => readFileSync(file, "utf8");
+const isInside = (path, folder) => `${path}/`.startsWith(`${folder}/`);
+const real = (path) => (existsSync(path) ? realpathSync.native(path) : join(real(dirname(path)), basename(path)));
+const sum = (numbers) => numbers.reduce((total, number) => total + Number(number), 0);
+
+async function until(condition, seconds) {
+  const end = Date.now() + 1000 * seconds;
+  while (!condition() && Date.now() < end) await sleep(50);
+}
+
+// pi quietly swaps a model that it cannot use for one with a like name, or even for another provider's.
+function intendedModel(pi, { model, scopedModels, sessionManager }) {
+  const actual = `${model.provider}/${model.id}`;
+  if (lane.model) {
+    const wanted = lane.model.replace(/:(off|minimal|low|medium|high|xhigh|max)$/, "");
+    return wanted.includes("/") && wanted.toLowerCase() !== actual.toLowerCase() ? wanted : actual;
+  }
+  const history = lane.from ? sessionManager.getBranch().map((entry) => entry.message ?? entry) : [];
+  const past = history.findLast((entry) => entry.type === "model_change" || entry.role === "assistant");
+  if (past) return `${past.provider}/${past.modelId ?? past.model}`;
+  const { defaultProvider, defaultModel } = pi.getSettings();
+  return defaultProvider && defaultModel && !scopedModels.length ? `${defaultProvider}/${defaultModel}` : actual;
+}
+
+async function refusal(pi, context) {
+  // pi only warns of settings that it could not read, and goes on without their model and packages.
+  const unread = read(lane.err).match(/Warning: Invalid settings file (.*settings\.json: .*)/);
+  if (unread) return { refused: "settings", name: unread[1] };
+  const unknown = () => lane.tools.filter(([, pattern]) => !pi.getAllTools().some(({ name }) => name.match(pattern)));
+  const connected = () => !unknown().some(([name]) => /__|mcp_resource/.test(name));
+  await until(connected, 10); // MCP servers register their tools late
+  await until(() => connected() || !pi.getPendingNamespaces?.().length, 50);
+  const names = unknown().map(([name]) => name);
+  if (names.length) return { refused: "tool", name: names.join(", ") };
+
+  const { model, modelRegistry: registry } = context;
+  if (!model || model.provider === "unknown") return { refused: "login", name: "any model" };
+  const name = intendedModel(pi, context);
+  const [provider, ...id] = name.split("/");
+  const listed = registry.find(provider, id.join("/"));
+  const swapped = name !== `${model.provider}/${model.id}`;
+  if (!listed && !lane.provenModel) return { refused: "model", name };
+  const hasLogin = () => registry.getProviderAuth(provider).catch(() => {});
+  if (!registry.hasConfiguredAuth(listed ?? model) && !(await hasLogin())) return { refused: "login", name };
+  if (swapped && lane.model) return { refused: "model", name };
+  const priced = listed?.cost.input || listed?.cost.output || model.api === "pi-virtual";
+  if ((lane.maxCost || lane.budget) && !priced) return { refused: "price", name };
+}
+
+// Gives the lane the instructions that it would get in the checkout, and none from around its worktree.
+function instruct({ systemPromptOptions: prompt }) {
+  prompt.sections.lane = lane.instructions;
+  if (!lane.tree) return;
+  const within = (folder) => prompt.contextFiles.filter(({ path }) => isInside(dirname(path), folder));
+  const outer = lane.outerRules.map((path) => ({ path, content: read(path) }));
+  const global = prompt.contextFiles.filter(({ path }) => dirname(path) === lane.agentDir);
+  prompt.contextFiles = [...global, ...outer, ...within(lane.tree.path)];
+}
+
+function fence({ toolName, input }, { cwd }) {
+  if (!lane.tree || !["write", "edit"].includes(toolName)) return;
+  const path = real(resolve(cwd, input.path.replace(/^@?(file:\/\/)?/, "").replace(/^~(?=\/)/, homedir())));
+  if (!isInside(path, lane.tree.repo)) return;
+  return { block: true, reason: `That is not yours. Use ${lane.tree.path}${path.slice(lane.tree.repo.length)}` };
+}
 
 export default function (pi) {
-  const lane = JSON.parse(process.env.PMD_GUARD), parent = process.ppid, TICK = 100;
-  let context, history, turns = 0, heardAt = 0, late = 0;
-  let limit, asked, answered, interrupted, exhausted, closing;
+  // booting → working ⇄ resting. At a limit: working → (interrupted →) asked → spent. In the end: closing.
+  let phase = "booting";
+  let context, history, deadline, limit, goesOn;
+  let [turns, heardAt, charged] = [0, 0, 0];
+  const parent = process.ppid;
   const note = (data) => pi.appendEntry("pmd-guard", data);
+
   // pi only logs a handler's error, and the lane would run on without limits.
-  const orExit = (handler) => async (...args) => {
-    try { return await handler(...args); }
-    catch (error) { console.error(`pmd's guard failed: ${error}`); process.exit(1); }
-  };
+  function orExit(handler) {
+    return async (...args) => {
+      try {
+        return await handler(...args);
+      } catch (error) {
+        console.error(`pmd's guard failed: ${error}`);
+        process.exit(1);
+      }
+    };
+  }
   const on = (event, handler) => pi.on(event, orExit(handler));
-  const cost = () => context.sessionManager.getEntries().slice(history)
-    .reduce((sum, entry) => sum + ((entry.message ?? entry).usage?.cost?.total ?? 0), 0);
-  const ask = () => {
-    asked = true;
+
+  function isOverspent() {
+    const entries = context.sessionManager.getEntries().slice(history);
+    const cost = sum(entries.map((entry) => (entry.message ?? entry).usage?.cost?.total ?? 0));
+    if (lane.budget) appendFileSync(lane.spent, `${cost - charged}\n`);
+    charged = cost;
+    return cost >= (lane.maxCost ?? Infinity) || (lane.budget && sum(read(lane.spent).split("\n")) >= lane.budget);
+  }
+
+  function askForCheckpoint() {
+    phase = "asked";
     note({ limit });
     // A user message would pass through the user's input handlers first, and could miss the next turn.
     const message = { customType: "pmd-guard", content: lane.request, display: true };
     pi.sendMessage(message, { deliverAs: "steer", triggerTurn: true });
-  };
+  }
 
-  // pi quietly swaps a default or a history's model that it cannot use, even for another provider's.
-  function intendedModel({ model, scopedModels, sessionManager }) {
-    const actual = [model.provider, model.id];
-    if (lane.model) return actual;
-    const past = lane.from && sessionManager.getBranch().map((entry) => entry.message ?? entry)
-      .findLast((entry) => entry.type === "model_change" || entry.role === "assistant");
-    if (past) return [past.provider, past.modelId ?? past.model];
-    const { defaultProvider, defaultModel } = pi.getSettings();
-    return defaultProvider && defaultModel && !scopedModels.length ? [defaultProvider, defaultModel] : actual;
+  function watchClock() {
+    const now = Date.now();
+    if (!(now >= deadline - lane.grace)) return;
+    limit ??= "timeout";
+    const stuck = now >= deadline - lane.grace / 2 && now >= heardAt + lane.grace / 3;
+    if (!stuck || phase !== "working" || context.isIdle()) return;
+    phase = "interrupted";
+    note({ interrupted: true });
+    context.abort();
   }
-  async function refusal({ model, modelRegistry: registry }) {
-    // pi only warns of settings that it could not read, and goes on without their model and packages.
-    const unread = readFileSync(lane.err, "utf8").match(/Warning: Invalid settings file (.*settings\.json: .*)/);
-    if (unread) return { refused: "settings", name: unread[1] };
-    const known = pi.getAllTools().map((tool) => tool.name);
-    const unknown = lane.tools.filter(([, pattern]) => !known.some((name) => name.match(pattern)));
-    if (unknown.length) return { refused: "tool", name: unknown.map(([name]) => name).join(", ") };
-    if (!model || model.provider === "unknown") return { refused: "login", name: "any model" };
-    const [provider, id] = intendedModel(context), intended = registry.find(provider, id);
-    const culprit = { name: `${provider}/${id}`, substitute: `${model.provider}/${model.id}` };
-    if (!intended) return { refused: "model", ...culprit };
-    if (registry.hasConfiguredAuth(intended)) return;
-    if (!(await registry.getProviderAuth(provider).catch(() => {}))) return { refused: "login", ...culprit };
+
+  function watchSupervisor() {
+    try {
+      if (process.ppid === parent) return process.kill(lane.supervisor, 0);
+    } catch {
+      // It is gone, although a wrapper around pi is still there.
+    }
+    clearInterval(timer);
+    setTimeout(() => process.exit(1), lane.killGraceMs + (existsSync(lane.loginLock) ? 16000 : 0)).unref();
+    if (phase !== "closing") process.kill(process.pid, "SIGTERM");
   }
+  const timer = setInterval(() => [watchSupervisor, watchClock].forEach((watch) => orExit(watch)()), 100).unref();
 
   on("input", async (_, ctx) => {
     if (context) return;
     context = ctx;
+    delete process.env.PMD_GUARD;
     history = ctx.sessionManager.getEntries().length;
-    const refused = await refusal(ctx);
+    const { startedAt } = JSON.parse(read(lane.record).match(/^.*"startedAt":.*$/gm).at(-1));
+    deadline = 1000 * (startedAt + lane.deadlineSec);
+    const refused = await refusal(pi, ctx);
     note(refused ?? { armed: true, thinking: pi.getThinkingLevel() });
     if (refused) return { action: "handled" };
   });
-  // --append-system-prompt would displace the user's APPEND_SYSTEM.md.
-  if (lane.role) on("before_agent_start", (e) => ({ systemPrompt: e.systemPrompt + lane.role }));
+  on("before_agent_start", instruct);
   on("turn_start", () => {
-    answered = false;
-    heardAt = Date.now();
-    if (!exhausted) return;
+    [goesOn, heardAt] = [false, Date.now()];
+    if (["booting", "resting"].includes(phase)) phase = "working";
+    if (phase !== "spent") return;
     note({ limit }); // another extension or a call to an unknown tool has kept the run going
     context.abort();
   });
-  on("message_update", (event) => {
-    if (event.assistantMessageEvent.type === "text_delta") heardAt = Date.now();
+  on("message_update", ({ assistantMessageEvent }) => {
+    if (assistantMessageEvent.type === "text_delta") heardAt = Date.now();
   });
-  on("tool_call", () => limit && { block: true, reason: lane.blocked, terminate: asked });
-  on("turn_end", ({ message, toolResults }) => {
-    answered = message.stopReason === "stop" && !toolResults.length;
-    if (["error", "aborted"].includes(message.stopReason)) return;
+  on("tool_call", (event, ctx) =>
+    limit ? { block: true, reason: lane.blocked, terminate: phase === "asked" } : fence(event, ctx),
+  );
+  on("tool_execution_end", ({ result, parentToolCallId }) => {
+    goesOn ||= !parentToolCallId && !result?.terminate;
+  });
+  on("turn_end", ({ message }) => {
+    if (["error", "aborted"].includes(message.stopReason) || phase === "closing") return;
     if (++turns >= (lane.maxTurns ?? Infinity)) limit ??= "turn_limit";
-    if (lane.maxCost && cost() >= lane.maxCost) limit ??= "cost_limit";
-    if (asked || (limit && !toolResults.length)) exhausted = true;
-    else if (limit && !interrupted) ask();
+    if (isOverspent()) limit ??= "cost_limit";
+    if (phase === "asked" || (limit && !goesOn)) phase = "spent";
+    else if (phase === "working" && limit) askForCheckpoint();
+    else if (!goesOn) phase = "resting";
   });
-  on("agent_settled", () => { if (interrupted && !asked && !answered) ask(); });
-  on("session_shutdown", () => { closing = true; });
-
-  function duringGrace(now) {
-    limit ??= "timeout";
-    if (now < lane.deadline - lane.grace / 2 || now < heardAt + lane.grace / 3) return;
-    if (!context || closing || asked || answered || interrupted || context.isIdle()) return;
-    interrupted = true;
-    note({ interrupted });
-    context.abort();
-  }
-  function pastDeadline() {
-    late += TICK; // counted in ticks, so that after a suspend the supervisor still acts first
-    const forced = late > lane.killGraceMs + 1000;
-    if (!forced && (closing || process.ppid === parent)) return;
-    closing = true;
-    const entry = { customType: "pmd-guard", data: { expired: true } };
-    appendFileSync(lane.events, `\n${JSON.stringify({ type: "entry_appended", entry })}\n`);
-    if (forced) process.exit(1);
-    process.kill(process.pid, "SIGTERM");
-  }
-  setInterval(orExit(() => {
-    const now = Date.now();
-    if (now >= lane.deadline) pastDeadline();
-    else if (now >= lane.deadline - lane.grace && process.ppid === parent) duringGrace(now);
-  }), TICK).unref();
+  on("agent_settled", () => {
+    if (context) isOverspent(); // a compaction may have followed the last turn
+    if (phase === "interrupted") askForCheckpoint();
+  });
+  on("session_shutdown", async (_, ctx) => {
+    phase = "closing";
+    // A refresh spends the old token, and pi 1.4 would exit before it has saved the new one.
+    if (ctx.isIdle() || !existsSync(lane.loginLock)) return;
+    ctx.abort();
+    await until(() => !existsSync(lane.loginLock), 16);
+  });
 }
 """
 
 SIGNATURE = "Written by `pmd setup`, which replaces or removes this file."
 
-SKILL = """\
----
-name: pmd
-description: Run sub-agents from bash. Use to survey or change several things in parallel, or to \
-hand off a bounded task whose details would flood your context.
----
-<!-- {signature} -->
-
-Delegate work that is independent and fits a self-contained brief: a lane sees nothing of this
-conversation. Do small or sequential work yourself. Call pmd from the project's folder, and use
-relative paths in briefs, or a lane will edit outside its worktree.
-
-```sh
-# Survey with read-only lanes; prints the answers. A brief is text, @file or @- (stdin).
-{pmd} dispatch survey api='Map the API' db=@brief.md --wait 300
-# Change things side by side; then run each `git apply` that it prints.
-{pmd} dispatch fix a='...' b='...' --tools read,edit,write,bash --worktree --wait 300
-# One blocking worker: mechanic (exact steps) or engineer (open-ended).
-{pmd} delegate engineer 'Find why test_x fails' --tools read,grep,bash --model inherit
-```
-
-Without `--wait`, dispatch returns at once. Then use `status WAVE`, `wait WAVE [LANE... --any]`,
-`collect WAVE --print`, `log WAVE LANE` and `kill WAVE [LANE]`. When done, `release WAVE`.
-
-- Grant the fewest tools. The default is read,grep,find,ls.
-- Bound lanes with `--deadline SEC`, `--max-turns N` or `--max-cost USD`.
-- Exit 0: all completed. 1: a lane is suspect. 2: refused, with the remedy. 3: still running.
-- A suspect lane's checkpoint ends with the command that continues it with its history.
-- A report is evidence, not proof. Check what matters before you rely on it.
-- `{pmd} COMMAND --help` has the rest.
-"""
-
 HOST_EXTENSION = r"""// Shows pmd's lanes in pi. __SIGNATURE__
 import { execFile } from "node:child_process";
-import { readdirSync, readFileSync } from "node:fs";
-import { homedir } from "node:os";
-import { resolve } from "node:path";
+import { existsSync, mkdirSync, readdirSync, readFileSync, statSync, unlinkSync, writeFileSync } from "node:fs";
+import { delimiter, join } from "node:path";
 
-const { argv, configs, workDir } = __SETTINGS__;
+const { bin, bills, setup } = __SETTINGS__;
+
+function attempt(action) {
+  try {
+    return action() ?? true;
+  } catch {
+    return undefined;
+  }
+}
 
 export default function (pi) {
   if (process.env.PI_MINIMAL_DISPATCH_CHILD) return;
-  let session, timer, seen, line, askedAt, noticeDue;
-  const attempt = (action) => { try { return action(); } catch {} };
-  const status = (...args) => new Promise((done) => {
-    const options = { cwd: session.cwd, timeout: 10000 };
-    execFile(argv[0], [...argv.slice(1), "status", ...args], options,
-      (failed, out, err) => done({ failed, text: (out + err).trim() }));
-  });
+  let session, timer, view, changedAt, askedAt;
+  let mayWake = false; // not after Esc, and not before the user has spoken
 
-  // A lock appears when a lane starts and goes when it ends, so pmd is asked only then.
-  function listing() {
-    const read = (file) => JSON.parse(readFileSync(resolve(session.cwd, file), "utf8").trim());
-    const folder = configs.reduce((dir, file) => attempt(() => read(file).workDir) ?? dir, workDir);
-    const files = attempt(() => readdirSync(resolve(session.cwd, folder.replace(/^~/, homedir())))) ?? [];
-    const waves = files.flatMap((file) => file.match(/^[a-z0-9-]+(?=-manifest\.json$)/) ?? []);
-    return { waves, locks: files.filter((file) => file.endsWith(".lock")).join() };
+  function pmd(...args) {
+    const { cwd, sessionManager } = session;
+    const own = { PI_SESSION_ID: sessionManager.getSessionId(), PI_SESSION_FILE: sessionManager.getSessionFile() };
+    const env = { ...process.env, ...own, PATH: bin + delimiter + process.env.PATH };
+    return new Promise((done) => {
+      execFile("pmd", args, { cwd, env, maxBuffer: Infinity }, (failed, out, err) => done({ failed, out, err }));
+    });
   }
-  async function poll() {
-    const before = seen;
-    seen = listing();
-    const changed = seen.locks !== before.locks || seen.waves.some((wave) => !before.waves.includes(wave));
-    if (changed || (line && Date.now() > askedAt + 15000)) { // a supervisor that dies leaves its lock
-      const { failed, text } = await status("--line");
-      [line, askedAt, noticeDue] = [failed ? "" : text, Date.now(), true];
-      session.ui.setStatus("pmd", line || undefined);
+
+  // Deleting a bill, or creating a wave's mark, succeeds in only one window.
+  function pay() {
+    const sessions = view?.sessions ?? [session.sessionManager.getSessionId()];
+    for (const name of (pi.appendUsage && attempt(() => readdirSync(bills))) || []) {
+      const bill = sessions.includes(name.split(".")[0]) && attempt(() => JSON.parse(readFileSync(join(bills, name))));
+      if (bill && attempt(() => unlinkSync(join(bills, name)))) pi.appendUsage(bill);
     }
-    if (noticeDue && session.isIdle()) await notify();
   }
-  async function notify() {
-    const notices = JSON.parse((await status("--notices", session.sessionManager.getSessionId())).text);
-    if ((noticeDue = !session.isIdle())) return;
-    const told = session.sessionManager.getEntries().flatMap((entry) => entry.details?.pmdWaves ?? []);
-    const pmdWaves = Object.keys(notices).filter((id) => !told.includes(id));
-    const content = pmdWaves.map((id) => notices[id]).join("\n");
-    const message = { customType: "pmd", content, display: true, details: { pmdWaves } };
-    if (content) pi.sendMessage(message, { triggerTurn: true });
+
+  function announce() {
+    const won = view.notices.splice(0).filter(({ mark }) => attempt(() => writeFileSync(mark, "", { flag: "wx" })));
+    const content = won.map(({ text }) => text).join("\n");
+    if (content) pi.sendMessage({ customType: "pmd", content, display: true }, { triggerTurn: mayWake });
   }
-  function keepPolling() {
-    timer = session && setTimeout(() => poll().catch(() => { noticeDue = false; }).then(keepPolling), 1000).unref();
+
+  // The work directory changes when a lane starts, ends or is collected, so pmd is asked only then.
+  const lastChange = () => attempt(() => statSync(view.workDir).mtimeMs);
+  async function poll() {
+    pay();
+    const stale = view?.line && Date.now() > askedAt + 15000; // a supervisor that dies changes nothing
+    if (!askedAt || stale || lastChange() !== changedAt) {
+      [changedAt, askedAt] = [lastChange(), Date.now()];
+      view = JSON.parse((await pmd("status", "--host")).out);
+      session.ui.setStatus("pmd", view.line || undefined);
+    }
+    if (lastChange() === changedAt && session.isIdle()) announce();
+  }
+
+  async function keepPolling() {
+    await poll().catch(() => {});
+    timer = session && setTimeout(keepPolling, 1000).unref();
   }
 
   pi.on("session_start", (_, ctx) => {
-    if (!ctx.hasUI) return;
     session = ctx;
-    seen = { ...listing(), locks: "" };
-    keepPolling();
+    // pi calls a folder without a setup trusted, although nobody has decided so.
+    const trusted = ctx.isProjectTrusted() && setup.some((name) => existsSync(join(ctx.cwd, name)));
+    process.env.PMD_TRUST = `${trusted ? "yes" : "no"}:${ctx.cwd}`;
+    if (pi.appendUsage) attempt(() => mkdirSync(bills, { recursive: true, mode: 0o700 }));
+    if (ctx.hasUI) keepPolling();
   });
-  pi.on("session_shutdown", () => { session = undefined; clearTimeout(timer); });
+  pi.on("turn_end", () => void (session && pay()));
+  pi.on("agent_settled", ({ aborted }) => void (mayWake = !aborted));
+  pi.on("session_shutdown", () => {
+    session = undefined;
+    clearTimeout(timer);
+  });
   pi.registerCommand("lanes", {
-    description: "Show pmd's lanes",
-    getArgumentCompletions: (prefix) =>
-      listing().waves.filter((wave) => wave.startsWith(prefix)).map((wave) => ({ value: wave, label: wave })),
-    handler: async (words, ctx) => {
-      if (!session) return;
-      const { failed, text } = await status(...(words.match(/\w\S*/g) ?? []));
-      ctx.ui.notify(text, failed ? "error" : "info");
+    description: "Show pmd's waves; /lanes WAVE shows one, and /lanes kill WAVE ends it",
+    getArgumentCompletions(prefix) {
+      const files = attempt(() => readdirSync(view.workDir)) ?? [];
+      const waves = files.flatMap((file) => file.match(/^[a-z0-9-]+(?=-manifest\.json$)/) ?? []);
+      const choices = waves.flatMap((wave) => [wave, `kill ${wave}`]).filter((choice) => choice.startsWith(prefix));
+      return choices.map((value) => ({ value, label: value }));
+    },
+    async handler(text, ctx) {
+      const words = text.match(/\w\S*/g) ?? [];
+      const { failed, out, err } = await pmd(...(words[0] === "kill" && words[1] ? words : ["status", ...words]));
+      ctx.ui.notify((out + err).trim().split("\n").slice(-40).join("\n"), failed ? "error" : "info");
     },
   });
 }
 """
 
+SKILL = """\
+---
+name: pmd
+description: Run sub-agents from bash. Use to survey or change many things in parallel, to compare models, or to \
+hand off a bounded task whose details would flood your context.
+---
+<!-- __SIGNATURE__ -->
 
-# ==== Planning ========================================================================================================
+Delegate work that is independent and fits a brief: a lane sees nothing of this conversation, and loads no skills (a
+brief can point to a SKILL.md). A brief is text, @file or @- (stdin). Names are lower-case kebab-case.
+
+```sh
+# Survey with read-only lanes. --wait prints the answers, or returns after 300 s with the next command.
+pmd dispatch survey api='Map the API' db=@brief.md --wait
+# Change things, each in its own worktree. --prepare installs dependencies there; --check must pass.
+pmd dispatch fix a='...' b='...' --tools read,edit,write,bash --worktree --prepare 'npm ci' --check 'npm test' --wait
+pmd apply fix    # merges the completed lanes into the checkout, or only those named: pmd apply fix a
+# Review a lane's change before you apply it.
+pmd dispatch review a='Review the change in .pi/work/fix-a.patch' --wait
+# Follow up with a lane's history and worktree. Give its tools again.
+pmd dispatch more a='Now add tests' --from fix/a --tools read,edit,write,bash --wait
+# Fork this conversation.
+pmd dispatch fork a='Try the other approach' --from "$PI_SESSION_FILE" --model inherit --wait
+# Many lanes, 4 at a time, for $5 in all.
+lanes=(); for f in src/*.js; do lanes+=("l${#lanes[@]}=Migrate $f"); done
+pmd dispatch migrate "${lanes[@]}" --tools read,edit --worktree --jobs 4 --budget 5 --wait
+# Flags apply to all lanes. A spec gives each its own, such as a model from `pi --list-models`.
+pmd dispatch --spec - --wait <<<'{"wave": "best", "lanes": [{"name": "a", "brief": "...", "model": "provider/model"}]}'
+```
+
+- Grant the fewest tools; the default is read,grep,find,ls. Bound lanes with `--deadline 10m`, `--max-turns N` or
+  `--max-cost USD`.
+- Exit 0: all completed. 1: a lane is suspect, or conflicts. 2: refused, with the remedy. 3: still running.
+- `pmd resume WAVE --wait` carries on the suspect lanes as a new wave; flags override their settings.
+- Without `--wait`, dispatch returns at once. Then: `wait WAVE`, `collect WAVE --print`, `log WAVE LANE`, `kill WAVE`.
+- `pmd status` lists the waves. `pmd release WAVE...` deletes finished ones, `pmd release --all` all that it safely can.
+  `--force` also drops what is unread or unapplied, such as the lanes that you did not choose.
+- Lines that start with `|` are a lane's words. A report is evidence, not proof: check what matters.
+"""
+
+# Python compiles a script on every call, which takes longer than most of pmd's commands.
+LAUNCHER = """\
+#!__PYTHON__
+# Runs pmd.py from cached bytecode. __SIGNATURE__
+import marshal, os, sys
+
+path = os.path.join(os.path.dirname(os.path.realpath(__file__)), __SOURCE__)
+folder = (os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) + "/pmd"
+cache = f"{folder}/{path.replace('/', '%')[-200:]}.{sys.hexversion:x}"
+try:
+    with open(path, "rb") as file:
+        source = file.read()
+except OSError as error:
+    sys.exit(f"pmd: cannot read {path}: {error.strerror}; install pmd again, or run its setup")
+try:
+    with open(cache, "rb") as file:  # it holds the whole source, so it can never be stale
+        known, code = marshal.loads(file.read() if os.fstat(file.fileno()).st_uid == os.geteuid() else b"")
+except (OSError, EOFError, ValueError, TypeError):
+    known = None
+if known != source:
+    code = compile(source, path, "exec")
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        with open(f"{cache}.{os.getpid()}", "wb") as file:
+            marshal.dump((source, code), file)
+        os.replace(file.name, cache)
+    except OSError:
+        pass
+del known, source
+exec(code, {"__name__": "__main__", "__file__": path})
+"""
+
+
+# ==== Options =========================================================================================================
 
 
 class Rule(NamedTuple):
@@ -463,9 +644,13 @@ class Rule(NamedTuple):
     parse: Callable[[str], Any] = str
 
 
-def whole(least: int, most: int = 10**9) -> Rule:
-    wants = f"an integer from {least} to {most}"
-    return Rule(wants, lambda value: type(value) is int and least <= value <= most, int)
+def whole(least: int, most: int = 10**9, parse: Callable[[str], int] = int) -> Rule:
+    return Rule(f"an integer from {least} to {most}", lambda n: type(n) is int and least <= n <= most, parse)
+
+
+def seconds(text: str) -> int:
+    unit = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(?:(s)(?:ecs?)?|(m)(?:ins?)?|(h)(?:rs?)?)", text)
+    return round(float(unit[1]) * (1 if unit[2] else 60 if unit[3] else 3600)) if unit else int(text)
 
 
 def matching(wants: str, pattern: str) -> Rule:
@@ -476,8 +661,8 @@ def one_of(*choices: str) -> Rule:
     return Rule("one of " + ", ".join(choices), lambda value: value in choices)
 
 
-def is_tool_list(value: object) -> bool:
-    return all(isinstance(entry, str) for entry in (value if isinstance(value, list) else [value]))
+def list_of(wants: str, rule: Rule) -> Rule:
+    return Rule(wants, lambda value: isinstance(value, list) and all(map(rule.accepts, value)))
 
 
 def is_text(value: object) -> bool:
@@ -487,120 +672,110 @@ def is_text(value: object) -> bool:
     return False
 
 
+MAX_LANES = 1000
+KEBAB = "[a-z0-9]+(-[a-z0-9]+)*"
 TEXT = Rule("a non-empty string", is_text)
 STRING = Rule("a string", lambda value: isinstance(value, str))
 SWITCH = Rule("true or false", lambda value: isinstance(value, bool), bool)
-AMOUNT = Rule("a number above 0", lambda n: type(n) in (int, float) and 0 < n < 1e15, float)
-LANES = Rule("a list of lanes", lambda value: isinstance(value, list))
+AMOUNT = Rule("a number above 0", lambda n: type(n) in (int, float) and 0 < n < 1e15, lambda s: float(s.lstrip("$")))
+MOMENT = Rule("a time", lambda n: n == 0 or AMOUNT.accepts(n))
 OBJECT = Rule("a JSON object", lambda value: isinstance(value, dict))
-TOOLS = Rule("tool names, separated by commas", is_tool_list)
-KEBAB = "[a-z0-9]+(-[a-z0-9]+)*"
-SLUG = matching("lower-case kebab-case of at most 64 characters", "(?!.{65})" + KEBAB)
+LANES = Rule("a list of lanes", lambda value: isinstance(value, list))
+NAMES = list_of("a list of names", STRING)
+TOOLS = Rule("tool names, separated by commas", lambda value: STRING.accepts(value) or NAMES.accepts(value))
+SLUG = matching("lower-case kebab-case of at most 64 characters, such as fix-login", "(?!.{65})" + KEBAB)
 HEX = matching("hexadecimal", "[0-9a-f]{16,64}")
-COMMITS = Rule("a list of commits", lambda value: isinstance(value, list) and value and all(map(HEX.accepts, value)))
 THINKING = one_of("off", "minimal", "low", "medium", "high", "xhigh", "max")
-PID = whole(1, 2**31 - 1)
-WAIT_SEC = whole(1, 3600)
+DEFAULT_TOOLS = "read,grep,find,ls"
 
 
 class Option(NamedTuple):
-    flag: str
+    flag: str  # and its metavar
     key: str  # in a spec and in the manifest
     rule: Rule
-    metavar: str
     help: str
 
 
-DEFAULT_TOOLS = "read,grep,find,ls"
-WRITING_TOOLS = ("bash", "edit", "write")
-
-# fmt: off
 LANE_OPTIONS = (
-    Option("--model", "model", TEXT, "MODEL",
-           "provider/model, or inherit for the calling pi's model and thinking level"),
-    Option("--thinking", "thinking", THINKING, "LEVEL", THINKING.wants),
-    Option("--tools", "tools", TOOLS, "LIST",
-           f"allowlist of names and * patterns (required by delegate; otherwise {DEFAULT_TOOLS})"),
-    Option("--mcp", "mcp", SWITCH, "",
-           "connect MCP servers (default: only with codemode or tool_search)"),
-    Option("--no-extensions", "noExtensions", SWITCH, "", "load none of pi's extensions"),
-    Option("--deadline", "deadlineSec", whole(1), "SEC", "hard time limit"),
-    Option("--grace", "checkpointGraceSec", whole(0), "SEC",
-           "part of the deadline kept for a checkpoint (default: a tenth, at most 45)"),
-    Option("--max-turns", "maxTurns", whole(1), "N", "turns of work before a checkpoint"),
-    Option("--max-cost", "maxCost", AMOUNT, "USD", "dollars before a checkpoint"),
-    Option("--from", "from", TEXT, "SOURCE",
-           "start with the history of an ended WAVE/LANE or of a pi session file"),
-    Option("--cwd", "cwd", TEXT, "DIR", "the lane's folder"),
-    Option("--worktree", "worktree", SWITCH, "", "give each lane a git worktree and a patch"),
-    Option("--keep-background", "keepBackground", SWITCH, "",
-           "spare background processes after a clean finish"),
+    Option("--model MODEL", "model", TEXT, "provider/model, or inherit for the calling pi's model and thinking level"),
+    Option("--thinking LEVEL", "thinking", THINKING, THINKING.wants),
+    Option("--tools LIST", "tools", TOOLS, f"names and * patterns (required by delegate; otherwise {DEFAULT_TOOLS})"),
+    Option("--mcp", "mcp", SWITCH, "connect MCP servers (default: only with codemode or tool_search)"),
+    Option("--no-extensions", "noExtensions", SWITCH, "load none of pi's extensions"),
+    Option("--approve", "approve", SWITCH, "run with, or without, the project's .pi setup"),
+    Option("--deadline TIME", "deadlineSec", whole(1, parse=seconds), "hard time limit, such as 600 or 10m"),
+    Option("--grace TIME", "checkpointGraceSec", whole(0, parse=seconds), "its last part, kept for a checkpoint"),
+    Option("--max-turns N", "maxTurns", whole(1), "turns of work before a checkpoint"),
+    Option("--max-cost USD", "maxCost", AMOUNT, "dollars before a checkpoint"),
+    Option("--from SOURCE", "from", TEXT, "start with the history of an ended WAVE/LANE or of a pi session file"),
+    Option("--cwd DIR", "cwd", TEXT, "the lane's folder"),
+    Option("--worktree", "worktree", SWITCH, "give each lane its own copy of the repository, to merge with apply"),
+    Option("--prepare CMD", "prepare", TEXT, "a shell command to run before pi, such as uv sync"),
+    Option("--check CMD", "check", TEXT, "a shell command that must pass; it gets the answer on stdin"),
+    Option("--keep-background", "keepBackground", SWITCH, "spare background processes after a clean finish"),
 )
-# fmt: on
+WAVE_OPTIONS = (
+    Option("--jobs N", "jobs", whole(1), "at most this many lanes work at once"),
+    Option("--budget USD", "budget", AMOUNT, "dollars for the whole wave"),
+)
 OPTION_RULES = {option.key: option.rule for option in LANE_OPTIONS}
-SPEC_RULES = {"wave": STRING, "workDir": TEXT, "lanes": LANES}
+PACE_RULES = {option.key: option.rule for option in WAVE_OPTIONS}
+SPEC_RULES = {"wave": STRING, "workDir": TEXT, "lanes": LANES, **PACE_RULES}
 SPEC_LANE_RULES = {"name": STRING, "brief": STRING, "briefPath": TEXT, **OPTION_RULES}
-CONFIG_RULES = {
-    "workDir": TEXT,
-    "deadlineSec": whole(1),
-    "killGraceMs": whole(100),
-    "pollMs": whole(100),
-    "piBin": TEXT,
-    "timeoutBin": TEXT,
+CONFIG_RULES = {"workDir": TEXT, "deadlineSec": whole(1), "killGraceMs": whole(100), "pollMs": whole(100)}
+CONFIG_RULES |= {"piBin": TEXT, "timeoutBin": TEXT, "worktreeDir": TEXT}
+# A cloned repository must not be able to choose a program, or a place for copies of the user's secrets.
+PROJECT_CONFIG_RULES = CONFIG_RULES | {
+    "piBin": matching("a bare program name here (give a path with --pi-bin)", r"[\w.+@-]+"),
+    "worktreeDir": Rule("in your own config, in pi's agent directory", lambda _: False),
 }
-# A cloned repository must not be able to choose a program of its own.
-BARE_NAME = matching("a bare program name here (give a path with --pi-bin)", r"[\w.+@-]+")
-PROJECT_CONFIG_RULES = {**CONFIG_RULES, "piBin": BARE_NAME}
-ROLE_RULES = {
-    "model": matching("provider/model or inherit", r"inherit|[\w.@-]+/[!-~]+"),
-    "thinking": THINKING,
-    "timeoutSeconds": whole(1),
-    "checkpointGraceSeconds": whole(1),
-    "maxTurns": whole(1),
-}
+ROLE_RULES = {"model": matching("provider/model or inherit", r"inherit|[\w.@-]+/[!-~]+"), "thinking": THINKING}
+ROLE_RULES |= dict.fromkeys(("timeoutSeconds", "checkpointGraceSeconds", "maxTurns"), whole(1))
 ROLE_DEFAULTS = {
     "mechanic": dict(zip(ROLE_RULES, ("openai-codex/gpt-5.6-luna", "max", 300, 30, 20))),
     "engineer": dict(zip(ROLE_RULES, ("openai-codex/gpt-5.6-terra", "max", 900, 45, 30))),
 }
+# For the manifest and the records, in which a key always means the same.
+STORED_RULES = {
+    **OPTION_RULES,
+    **PACE_RULES,
+    **dict.fromkeys(("tools", "host", "sessionId", "machine", "pidSpace", "signature"), STRING),
+    **dict.fromkeys(("step", "lstart", "stop", "fault", "output"), STRING),
+    **dict.fromkeys(("startedAt", "stepAt", "endedAt", "unsealedSince"), MOMENT),
+    **dict.fromkeys(("provenModel", "trusted", "checked"), SWITCH),
+    **dict.fromkeys(("id", "start", "result", "seen"), HEX),
+    **dict.fromkeys(("piBin", "repo"), TEXT),
+}
+STORED_RULES |= {"name": SLUG, "role": one_of(*ROLE_DEFAULTS), "killGraceMs": whole(100), "lanes": LANES, "made": NAMES}
+STORED_RULES |= {"pid": whole(0, 2**31 - 1), "code": whole(-255, 255), "leftovers": whole(0)}
+STORED_RULES |= {"stem": matching("a lane's stem", KEBAB), "starts": list_of("a list of commits", HEX)}
+STORED_RULES |= {"path": matching("a worktree of pmd's", r"(?s)/.*-[0-9a-f]{16}/[a-z0-9-]+/[^/\0]+")}
 
 
-class Faults(list[str]):
-    """Gathers refusals, so that a caller hears all of them at once."""
+def check(name: str, value: Any, rule: Rule) -> Any:
+    if not rule.accepts(value):
+        raise Refusal(f"{name} must be {rule.wants}, not {json.dumps(value)[:80]}")
+    return value
 
-    @contextmanager
-    def gather(self, where: str = "") -> Iterator[None]:
-        try:
-            yield
-        except Refusal as refusal:
-            self.extend(f"{where}: {fault}" if where else fault for fault in refusal.args)
 
-    def refuse(self) -> None:
-        if self:
-            raise Refusal(*dict.fromkeys(self))
-
-    def check(self, name: str, value: object, rule: Rule) -> bool:
-        if not rule.accepts(value):
-            self.append(f"{name} must be {rule.wants}, not {json.dumps(value)[:80]}")
-            return False
-        return True
-
-    def sift(self, where: str, values: Any, rules: dict[str, Rule]) -> Json:
-        """The valid entries of a JSON object. Every other entry is a fault."""
-        valid = {}
-        for key, value in values.items() if self.check(where, values, OBJECT) else ():
+def checked(where: str, values: Any, rules: dict[str, Rule]) -> Json:
+    """A JSON object that a user wrote, or a refusal with all of its faults."""
+    faults = Faults()
+    for key, value in check(where, values, OBJECT).items():
+        with faults.gather(where):
             if key not in rules:
-                self.append(f"{where}: unknown key {key!r}; use one of {', '.join(rules)}")
-            elif self.check(f"{where}: {key}", value, rules[key]):
-                valid[key] = value
-        return valid
+                raise Refusal(f"unknown key {key!r}; use one of {', '.join(rules)}")
+            check(key, value, rules[key])
+    faults.refuse()
+    return dict(values)
 
-    def flag(self, name: str, text: Any, rule: Rule) -> Any:
-        """A flag's value, or None if it is absent or bad."""
-        if text is None:
-            return None
-        with suppress(ValueError):
-            text = rule.parse(text)
-        return text if self.check(name, text, rule) else None
+
+def fields_from(values: Any, fields: Iterable[str], rules: dict[str, Rule] | None = None) -> Json:
+    """The arguments for a record with these fields. With rules, each is checked."""
+    found = {field: values[key] for field in fields if values.get(key := camel(field)) is not None}
+    if rules is None:
+        return found
+    return {field: check(key, value, rules[key]) for field, value in found.items() if (key := camel(field)) in rules}
 
 
 def tool_pattern(entry: str) -> str:
@@ -616,19 +791,16 @@ def reaches_mcp(tools: list[str]) -> bool:
     return "codemode" in tools or "tool_search" in tools
 
 
-def tool_faults(tools: list[str]) -> Iterator[str]:
+def lane_faults(lane: Lane) -> Iterator[str]:
+    tools = split_tools(lane.tools)
+    unnamed = [tool for tool in ("bash", "edit", "write") if tool not in tools]
     for entry in tools:
         if entry[0] in "+-":
             yield f"tools has {entry!r}, but is a plain allowlist: name each tool without + or -"
         elif not re.fullmatch(r"[\w*.:/-]+", entry) or entry.count("*") > 8:
             yield f"tools has {entry!r}; give names without quotes, with commas between them"
-        elif granted := [t for t in WRITING_TOOLS if t not in tools and re.match(tool_pattern(entry), t)]:
+        elif "*" in entry and (granted := [tool for tool in unnamed if re.match(tool_pattern(entry), tool)]):
             yield f"the tools pattern {entry!r} would grant {', '.join(granted)}; name or avoid them"
-
-
-def lane_faults(lane: Lane) -> Iterator[str]:
-    tools = split_tools(lane.tools)
-    yield from tool_faults(tools)
     if not tools and not lane.role:
         yield f"tools is empty; name some, or leave it out to get {DEFAULT_TOOLS}"
     names_mcp = any(tool.startswith("mcp__") for tool in tools)
@@ -640,29 +812,20 @@ def lane_faults(lane: Lane) -> Iterator[str]:
         yield f"the grace must be below the deadline of {lane.deadline_sec} s; lower --grace"
 
 
-def plan_lane(values: Json, config: Config) -> Lane:
+def plan_lane(values: Json, config: Config, environment: Json) -> Lane:
     """Fill in the defaults, some of which depend on other options."""
     tools = split_tools(values.get("tools", DEFAULT_TOOLS))
     deadline = values.get("deadlineSec", config.deadline_sec)
-    defaults = {
-        "cwd": ".",
-        "deadlineSec": deadline,
-        "checkpointGraceSec": min(deadline // 10, 45),
-        "mcp": reaches_mcp(tools),
-    }
-    return Lane(**fields_from(defaults | values | {"tools": ",".join(tools)}, Lane._fields))
-
-
-def inherit_model(lane: Lane, environment: Json) -> Lane:
-    if lane.model != "inherit":
-        return lane
-    provider, model = environment.get("PI_PROVIDER"), environment.get("PI_MODEL")
-    if not provider or not model:
-        source = f" (also in {ROLES_FILE})" if lane.role else ""
-        raise Refusal(f"the model inherit{source} works only from pi's bash tool; give --model provider/model")
-    thinking = lane.thinking or environment.get("PI_REASONING_LEVEL")
-    valid = thinking if THINKING.accepts(thinking) else None
-    return lane._replace(model=f"{provider}/{model}", thinking=valid)
+    defaults = {"cwd": ".", "deadlineSec": deadline, "checkpointGraceSec": min(deadline // 10, 45)}
+    values = defaults | {"mcp": reaches_mcp(tools)} | values | {"tools": ",".join(tools)}
+    lane, callers = Lane(**fields_from(values, Lane._fields)), [environment.get(n) for n in ("PI_PROVIDER", "PI_MODEL")]
+    if lane.model == "inherit":
+        if not all(callers):
+            source = f" (also in {ROLES_FILE})" if lane.role else ""
+            raise Refusal(f"the model inherit{source} works only from pi's bash tool; give --model provider/model")
+        thinking = lane.thinking or environment.get("PI_REASONING_LEVEL")
+        lane = lane._replace(model="{}/{}".format(*callers), thinking=thinking if THINKING.accepts(thinking) else None)
+    return lane._replace(proven_model=True) if lane.model == "{}/{}".format(*callers) else lane
 
 
 def role_preset(role: str, chosen: Json, flags: Json) -> Json:
@@ -671,41 +834,11 @@ def role_preset(role: str, chosen: Json, flags: Json) -> Json:
     preset["deadlineSec"], grace = preset.pop("timeoutSeconds"), preset.pop("checkpointGraceSeconds")
     if grace >= preset["deadlineSec"]:
         raise Refusal(f"{role}: checkpointGraceSeconds ({grace}) must be below timeoutSeconds; set a lower one")
-    if grace * 2 <= flags.get("deadlineSec", float("inf")):  # or it would take up most of a shorter deadline
+    if grace * 2 <= (flags.get("deadlineSec") or NEVER):  # or it would take up most of a shorter deadline
         preset["checkpointGraceSec"] = grace
     if flags.get("model") == "inherit" or (preset["model"] == "inherit" and "thinking" not in chosen):
         del preset["thinking"]  # the caller's level comes with the caller's model
-    return preset
-
-
-def pi_argv(wave: Wave, lane: Lane) -> list[str]:
-    argv = [wave.pi_bin, "--mode", "json", "--session", wave.path(lane, SESSION), "-ns"]
-    argv += ["-e", wave.guard, *(["--tools", lane.tools] if lane.tools else ["--no-tools"])]
-    argv += ["--model", lane.model] if lane.model else []
-    argv += ["--thinking", lane.thinking] if lane.thinking else []
-    argv += ["-ne"] if lane.no_extensions else []
-    argv += [] if lane.mcp else ["--no-mcp"]
-    return [*argv, "@" + wave.path(lane, BRIEF)]
-
-
-def guard_settings(wave: Wave, lane: Lane, deadline: float) -> Json:
-    # Tools of MCP servers and other namespaces register too late to be checked.
-    early = [tool for tool in split_tools(lane.tools) if not re.search("__|mcp_resource", tool)]
-    return {
-        "tools": [(tool, tool_pattern(tool)) for tool in early],
-        "deadline": deadline * 1000,
-        "grace": lane.checkpoint_grace_sec * 1000,
-        "killGraceMs": wave.kill_grace_ms,
-        "model": lane.model,
-        "from": lane.from_,
-        "maxTurns": lane.max_turns,
-        "maxCost": lane.max_cost,
-        "role": lane.role and "\n\n" + ROLE_INSTRUCTIONS[lane.role],
-        "request": CHECKPOINT_REQUEST,
-        "blocked": BLOCKED,
-        "events": wave.path(lane, EVENTS),
-        "err": wave.path(lane, ERR),
-    }
+    return preset | flags | {"role": role}
 
 
 # ==== Events ==========================================================================================================
@@ -717,6 +850,11 @@ TOOL_END = b'{"type":"tool_execution_end"'
 TOOL_UPDATE = b'{"type":"tool_execution_update"'
 # Lines that only repeat others. Should pi reorder its keys, they are parsed and then ignored.
 REPEATS = (b'{"type":"message_start"', b'{"type":"turn_end"', b'{"type":"agent_end"', TOOL_UPDATE)
+# A provider's words for a reply that is not over. pi reports them as "stop", or as an error.
+UNFINISHED = ("pause_turn", "queued", "in_progress", "model_context_window_exceeded")
+# pi checks these before it loads the guard, and says so only on stderr.
+PI_REFUSALS = r'Model ".*" (not found|is ambiguous)|Unknown provider|No (API key|models? )'
+REVOKED_LOGIN = r"(?s)OAuth refresh failed.*(invalid_grant|\b40[013]\b)"
 
 
 def dig(value: Any, *keys: str) -> Any:
@@ -741,8 +879,8 @@ def blocks_of(message: Any, kind: str) -> list[Json]:
 
 
 def text_of(message: Any) -> str:
-    blocks = blocks_of(message, "text")
-    return text_at(message, "content") or "\n\n".join(text_at(block, "text") for block in blocks)
+    """A provider may split one sentence over several blocks."""
+    return text_at(message, "content") or "".join(text_at(block, "text") for block in blocks_of(message, "text"))
 
 
 def usage_of(holder: Any) -> Usage:
@@ -753,11 +891,6 @@ def usage_of(holder: Any) -> Usage:
 
 def guard_note(event: Json) -> Any:
     return dig(event, "entry", "data") if dig(event, "entry", "customType") == "pmd-guard" else None
-
-
-def one_line(text: str, width: int) -> str:
-    line = " ".join(text[: width * 4].split())
-    return line if len(line) <= width else line[: width - 1] + "…"
 
 
 class Call(NamedTuple):
@@ -785,15 +918,10 @@ def parse_line(line: bytes) -> Json:
 
 
 def parse_tool_end(line: bytes) -> Json:
-    """Parse a long and successful tool call with only the start of its result."""
-    verdict = line.rfind(b',"isError":false', -100) if len(line) > 2000 else -1
+    """Parse a long and successful tool call with only the start of its result, unless that is the answer."""
+    verdict = line.rfind(b',"isError":false', -100) if len(line) > 2000 and b'"terminate":' not in line else -1
     head = verdict > 0 and re.match(rb'.{0,400}?"text":"(?:[^"\\]|\\u....|\\.){0,200}', line)
     return (head and parse_line(head[0] + b'"}]}' + line[verdict:])) or parse_line(line)
-
-
-def is_free_result(line: bytes) -> bool:
-    """Whether this repeats a tool's result and adds no usage, which would come just before isError."""
-    return line.startswith(TOOL_RESULT) and b',"isError":' in line[-100:] and b'"usage":' not in line[-2000:]
 
 
 def parse_lines(lines: Iterable[bytes], every_delta: bool) -> Iterator[Json]:
@@ -805,7 +933,9 @@ def parse_lines(lines: Iterable[bytes], every_delta: bool) -> Iterator[Json]:
             updates.extend(alike)
             continue
         for line in alike:
-            if line.startswith(REPEATS) or is_free_result(line):
+            # A tool's result is a repeat too, unless it adds usage, which would come just before isError.
+            free = line.startswith(TOOL_RESULT) and b',"isError":' in line[-100:] and b'"usage":' not in line[-2000:]
+            if free or line.startswith(REPEATS):
                 continue
             if not line.startswith(MESSAGE_END):
                 yield from map(parse_line, updates)
@@ -814,10 +944,32 @@ def parse_lines(lines: Iterable[bytes], every_delta: bool) -> Iterator[Json]:
     yield from map(parse_line, updates)
 
 
-def abridge(start_of_line: bytes) -> bytes:
-    """Cut each long string in the start of a JSON line, an unfinished last string included."""
-    string = rb'("(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\.){0,2000})[^"\\]*(?:\\.[^"\\]*)*("|\\?\Z)'
-    return re.sub(string, rb"\1\2", start_of_line)
+class Scanner:
+    """Turns blocks of pi's output into events. Unless it is `verbatim`, it drops deltas and cuts long strings."""
+
+    def __init__(self, verbatim: bool = False) -> None:
+        self.verbatim = verbatim
+        self.torn = bytearray()  # the start of a line whose end is yet to come
+        self.allowance = 1 << 16
+
+    def events(self, blocks: Iterable[bytes]) -> Iterator[Json]:
+        return parse_lines(chain.from_iterable(map(self.split, blocks)), self.verbatim)
+
+    def split(self, block: bytes) -> list[bytes]:
+        lines = io.BytesIO(block).readlines()
+        tail = lines.pop() if lines and not block.endswith(b"\n") else b""
+        if lines:
+            lines[0], self.torn, self.allowance = bytes(self.torn) + lines[0], bytearray(), 1 << 16
+        if not self.torn.startswith(REPEATS):
+            self.torn += tail
+        if len(self.torn) > self.allowance and not self.verbatim:
+            string = rb'("(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\.){0,2000})[^"\\]*(?:\\.[^"\\]*)*("|\\?\Z)'
+            pieces = (bytes(self.torn[start : start + (1 << 16)]) for start in range(0, len(self.torn), 1 << 16))
+            short = b""
+            for piece in pieces:  # the pattern's memory grows with its input
+                short = re.sub(string, rb"\1\2", short + piece)
+            self.torn, self.allowance = bytearray(short), max(2 * len(short), 1 << 16)
+        return lines
 
 
 class Progress:
@@ -826,20 +978,22 @@ class Progress:
     def __init__(self) -> None:
         self.started = self.briefed = self.settled = self.answered = False
         self.guard: Json = {}  # all that the guard has noted
-        self.turns = 0
+        self.turns = self.tool_errors = 0
         self.spent = self.streaming = Usage()
-        self.stop_reason = self.model = self.error = ""
+        self.stop_reason = self.model = self.error = self.last_tool_error = ""
+        self.unfinished = ""  # the provider's word for a reply that was not over
         self.doing = "starting"
         self.replied_at = 0.0
+        self.answers: list[str] = []
+        self.reports: deque[str] = deque(maxlen=5)  # long texts that were no answer
         self.text = ""  # of the last message that had any
         self.fragments: list[str] = []  # of a message that has not ended
+        self.verdicts: dict[str, str | None] = {}  # for each call of the last reply: its result, if that ends the run
         self.open_calls: dict[str, Call] = {}
         self.interrupted_calls: list[Call] = []
-        self.recent_calls: deque[tuple[Call, bool]] = deque(maxlen=40)  # and whether each failed
+        self.recent_calls: deque[str] = deque(maxlen=40)
         self.tools_used: Counter[str] = Counter()
         self.written: dict[str, None] = {}
-        self.tool_errors = 0
-        self.last_tool_error = ""
 
     @property
     def usage(self) -> Usage:
@@ -850,8 +1004,8 @@ class Progress:
         return text_at(self.guard, "limit")
 
     @property
-    def unfinished_calls(self) -> list[Call]:
-        return [*self.interrupted_calls, *self.open_calls.values()]
+    def answer(self) -> str:
+        return "\n\n".join(self.answers)
 
     def absorb(self, event: Json) -> None:
         if handler := getattr(self, "on_" + text_at(event, "type"), None):
@@ -901,231 +1055,214 @@ class Progress:
     def on_message_end(self, event: Json) -> None:
         message = event.get("message")
         role = dig(message, "role")
-        if role == "user":
-            self.briefed = True
-        elif role == "toolResult":
+        self.briefed |= role == "user"
+        if role in ("toolResult", "assistant"):
             self.charge(message)
-        elif role == "assistant":
-            self.charge(message)
-            self.take_reply(message)
-
-    def take_reply(self, message: Any) -> None:
-        text, stop = text_of(message), text_at(message, "stopReason")
-        has_text = bool(text) and not text.isspace()
-        self.answered = stop == "stop" and has_text and not blocks_of(message, "toolCall")
-        self.text = text if has_text else self.text
-        self.stop_reason, self.streaming, self.fragments = stop, Usage(), []
-        self.error, self.doing = text_at(message, "errorMessage"), "waiting for the model"
+        if role != "assistant":
+            return
+        self.stop_reason, self.error = text_at(message, "stopReason"), text_at(message, "errorMessage")
+        raw = "the provider meant to go on" if dig(message, "endTurn") is False else text_at(message, "rawStopReason")
+        self.unfinished = raw if raw in UNFINISHED or dig(message, "endTurn") is False else ""
+        self.streaming, self.fragments, self.doing = Usage(), [], "waiting for the model"
         self.replied_at = (number_at(message, "timestamp") + number_at(message, "durationMs")) / 1000
-        if stop not in ("error", "aborted"):
+        self.verdicts = dict.fromkeys(text_at(call, "id") for call in blocks_of(message, "toolCall"))
+        self.take_text(message)
+        if self.stop_reason not in ("error", "aborted"):
             self.turns += 1
             model = text_at(message, "responseModel") or text_at(message, "model")
-            self.model = f"{text_at(message, 'provider')}/{model}"
+            self.model = one_line(f"{text_at(message, 'provider')}/{model}", 100)
+
+    def take_text(self, message: Any) -> None:
+        blocks, text = blocks_of(message, "text"), text_of(message)
+        asides = [block for block in blocks if '"phase":"commentary"' in text_at(block, "textSignature")]
+        final = text_of({"content": [block for block in blocks if block not in asides]}) if asides else text
+        self.answered = self.stop_reason == "stop" and not (self.unfinished or self.verdicts) and bool(final.strip())
+        self.text = text if text.strip() else self.text
+        if self.answered:
+            self.answers.append(final)
+        rest = text_of({"content": asides}) if self.answered else text
+        if len(rest) >= 200 and self.stop_reason != "error":
+            self.reports.append(rest)
 
     def on_tool_execution_start(self, event: Json) -> None:
         self.open_calls[text_at(event, "toolCallId")] = call_of(event)
 
     def on_tool_execution_end(self, event: Json) -> None:
-        call = self.open_calls.pop(text_at(event, "toolCallId"), None)
-        error = text_of(event.get("result")) or "failed" if event.get("isError") else ""
+        key, result = text_at(event, "toolCallId"), event.get("result")
+        call, error = self.open_calls.pop(key, None), text_of(result) or "failed" if event.get("isError") else ""
         if call is None or error == BLOCKED:
             return
         self.tools_used[call.tool] += 1
-        self.recent_calls.append((call, bool(error)))
+        self.recent_calls.append(f"{call} (failed)" if error else str(call))
         if error:
             self.tool_errors += 1
             self.last_tool_error = one_line(f"{call.tool}: {error}", 100)
         elif call.tool in ("edit", "write"):
             self.written[call.subject] = None
-
-
-# ==== Derivation ======================================================================================================
-
-# pi checks these before it loads the guard, and says so only on stderr.
-PI_REFUSALS = r'Model ".*" (not found|is ambiguous)|Unknown provider|No (API key|models? )'
-
-
-class Evidence(NamedTuple):
-    """All that is known of a lane at one moment."""
-
-    progress: Progress
-    record: Record
-    alive: bool | None  # None if that cannot be known from here
-    err_tail: str
-    last_event_at: float | None
+        if not error and key in self.verdicts and dig(result, "terminate"):
+            details = dig(result, "details") and json.dumps(dig(result, "details"), ensure_ascii=False)
+            self.verdicts[key] = "\n".join(filter(None, [text_of(result), details]))
+            self.answered = all(self.verdicts.values())
+            self.answers += filter(None, self.verdicts.values() if self.answered else ())
 
 
 class Status(NamedTuple):
-    lane: Lane
-    state: str
-    cause: str | None
-    outcome: str | None
-    overdue: bool
-    age: float | None  # of the last event, in seconds
-    activity: str | None
-    error: str | None
-    evidence: Evidence
+    """All that is known of a lane at one moment."""
 
-    @property
-    def ended(self) -> bool:
-        return self.outcome is not None
+    lane: Lane
+    progress: Progress
+    record: Record
+    alive: bool = False
+    err_tail: str = ""
+    age: float | None = None  # of the last event, in seconds
+    now: float = 0
+    state: str = ""
+    cause: str | None = None
+    outcome: str | None = None
+    error: str | None = None
 
     @property
     def suspect(self) -> bool:
         return self.outcome != "completed"
 
-
-def deadline_of(lane: Lane, record: Record) -> float:
-    return (record.started_at or float("inf")) + lane.deadline_sec
-
-
-def verdict(evidence: Evidence) -> tuple[str, str | None, str | None]:
-    """A lane's state, cause and outcome."""
-    progress, record, alive, err_tail, _ = evidence
-    if alive is not False:
-        return "running" if progress.started else "starting", None, None
-    if progress.answered:
-        return "settled", None, progress.limit or "completed"
-    if progress.settled:
-        failed = progress.stop_reason == "error"
-        return "settled", None, progress.limit or ("model_error" if failed else "incomplete")
-    if record.stop == "killed":
-        return "failed", "killed", "aborted"
-    if progress.guard.get("refused") or (not progress.briefed and re.search(PI_REFUSALS, err_tail)):
-        return "failed", "spawn", "configuration_error"
-    if record.stop == "deadline" or progress.guard.get("expired"):
-        return "failed", "deadline", "timeout"
-    if record.pid is None or (record.code in (126, 127) and not progress.started):
-        return "failed", "spawn", "process_error"
-    return "failed", "crashed", "process_error"
+    @property
+    def overdue(self) -> bool:
+        deadline = (self.record.started_at or NEVER) + self.lane.deadline_sec
+        return self.alive and self.record.step != "turn" and self.now > deadline
 
 
-def misconfiguration(lane: Lane, evidence: Evidence) -> str:
-    kind, name = (text_at(evidence.progress.guard, key) for key in ("refused", "name"))
-    if kind == "tool":
-        return f"unknown tool {name}; correct --tools, or load the extension that has it"
-    if kind == "settings":
-        return f"pi cannot read {one_line(name, 300)}; mend that file, or remove a .lock left beside it"
+def misconfiguration(status: Status) -> str:
+    """Why a lane could not start as it was asked to, if that is so."""
+    lane, progress, record = status[:3]
+    kind, name = (one_line(text_at(progress.guard, key), 300) for key in ("refused", "name"))
+    if record.stop == "prepare":
+        return f"--prepare {record.fault}: {' '.join(record.output.split())[-300:]}"
+    if re.match(REVOKED_LOGIN, progress.error):
+        return f"the login was revoked; run /login in pi ({one_line(progress.error, 200)})"
+    if not kind and (progress.briefed or not re.search(PI_REFUSALS, status.err_tail)):
+        return ""
     problem = {
+        "tool": f"unknown tool {name}; correct --tools, or load the extension or MCP server that has it",
+        "settings": f"pi cannot read {name}; mend that file, or remove a .lock left beside it",
+        "price": f"{name} has no price, so no cost limit can be kept; use --max-turns, with --max-cost none "
+        "and --budget none, or give it a cost in models.json",
         "model": f"unknown model {name}; see pi --list-models, and choose one with --model",
-        "login": f"no login for {name}; run /login in pi, or choose another model",
-    }.get(kind) or one_line(evidence.err_tail, 300)
-    if lane.role:
-        return (
-            f"{problem}. Set the {lane.role}'s model in {ROLES_FILE}, or pass --model inherit (from pi) or --model NAME"
-        )
-    return problem
+        "login": f"no login for {name}; run /login in pi, or choose another --model",
+    }.get(kind) or one_line(status.err_tail, 300)
+    advice = f". Set the {lane.role}'s model in {ROLES_FILE}, or pass --model inherit (from pi) or --model NAME"
+    return problem + (advice if lane.role and kind in ("model", "login", "") else "")
 
 
-def breakdown(record: Record, err_tail: str) -> str:
-    if record.fault:
-        return record.fault
-    if record.pid is None:
-        return "the lane never started: its dispatch was interrupted, or the disk was full"
-    if record.code is None:
-        return "pi and its supervisor are gone"
-    ending = f"died of signal {-record.code}" if record.code < 0 else f"exited with {record.code}"
-    return one_line(f"pi {ending} before it answered. {err_tail[-250:]}", 300)
-
-
-def explain(lane: Lane, evidence: Evidence, cause: str | None, outcome: str | None) -> str | None:
-    """Why a lane is suspect, or what troubles a running one."""
-    progress = evidence.progress
-    if outcome == "configuration_error":
-        return misconfiguration(lane, evidence)
-    if outcome == "process_error":
-        return breakdown(evidence.record, evidence.err_tail)
-    if evidence.alive is None:
-        return "its supervisor is out of reach, and ps cannot tell from here whether pi lives"
-    cut_short = f"the last message was cut short ({progress.stop_reason})"
-    reasons: dict[str | None, str] = {
-        "deadline": f"ended by its deadline of {lane.deadline_sec} s",
-        "killed": "killed",
+def verdict(status: Status) -> tuple[str, str | None, str | None, str | None]:
+    """A lane's state, cause and outcome, and why it is suspect."""
+    lane, progress, record = status[:3]
+    limits = {
         "timeout": f"stopped short of its deadline of {lane.deadline_sec} s",
         "turn_limit": f"stopped at its limit of {count(lane.max_turns or 0, 'turn')}",
-        "cost_limit": f"stopped at its limit of ${lane.max_cost}",
-        "incomplete": "the answer is empty" if progress.stop_reason in ("stop", "") else cut_short,
+        "cost_limit": "the wave's budget is spent",
     }
-    return reasons.get(cause or outcome) or one_line(progress.error, 500) or None
+    if progress.spent.cost >= (lane.max_cost or NEVER):
+        limits["cost_limit"] = f"stopped at its limit of ${lane.max_cost}"
+    limit = "cost_limit" if record.stop == "budget" else progress.limit
+    if status.alive:
+        return "running" if progress.started else "starting", None, None, one_line(progress.error, 500) or None
+    if progress.answered and limit:
+        return "settled", None, limit, limits.get(limit)
+    if progress.answered and record.step and record.unsealed_since:
+        return "failed", "crashed", "process_error", f"its result is not sealed: {record.fault or 'collect seals it'}"
+    if progress.answered and (record.checked or not lane.check):
+        return "settled", None, "completed", None
+    if record.stop == "check":
+        return "settled", None, "check_failed", f"--check {record.fault}"
+    if record.stop == "killed":
+        return "failed", "killed", "aborted", "killed"
+    if problem := misconfiguration(status):
+        return "failed", "spawn", "configuration_error", problem
+    if record.stop == "deadline" or progress.guard.get("expired"):  # format 1's guard kept the deadline too
+        return "failed", "deadline", "timeout", f"ended by its deadline of {lane.deadline_sec} s"
+    if record.stop == "budget" or (progress.settled and limit):
+        return "settled", None, limit, limits.get(limit)
+    if progress.settled and not progress.answered:
+        if progress.stop_reason == "error" and not progress.unfinished:
+            return "settled", None, "model_error", one_line(progress.error, 500)
+        cut = progress.unfinished or progress.stop_reason.replace("stop", "")
+        return (
+            "settled",
+            None,
+            "incomplete",
+            f"the last message was cut short ({cut})" if cut else "the answer is empty",
+        )
+    unspawned = record.pid is None or (record.code in (126, 127) and not progress.started)
+    return "failed", "spawn" if unspawned else "crashed", "process_error", record.fault or breakdown(status)
 
 
-def count(number: float, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def breakdown(status: Status) -> str:
+    code = status.record.code
+    if status.record.pid is None:
+        return "the lane never started: its dispatch or its supervisor was cut off, or the disk was full"
+    if code is None or status.progress.answered:
+        return "its supervisor died" + (" before the check was done" if status.progress.answered else "")
+    ending = f"died of signal {-code}" if code < 0 else f"exited with {code}"
+    return one_line(f"pi {ending} before it answered. {status.err_tail[-250:]}", 300)
 
 
-def duration(seconds: float) -> str:
-    whole_seconds = max(0, int(seconds))
-    if whole_seconds < 100:
-        return f"{whole_seconds}s"
-    return f"{whole_seconds // 60}m" if whole_seconds < 6000 else f"{whole_seconds // 3600}h"
-
-
-def current_activity(evidence: Evidence, now: float) -> str:
-    progress = evidence.progress
-    doing, since = progress.doing, evidence.last_event_at or evidence.record.started_at or now
-    if progress.open_calls:
-        doing, since = "; ".join(map(str, progress.open_calls.values())), progress.replied_at or since
-    return f"{one_line(doing, 120)} ({duration(now - since)})"
-
-
-def derive(lane: Lane, evidence: Evidence, now: float) -> Status:
-    state, cause, outcome = verdict(evidence)
-    last_event_at = evidence.last_event_at
-    return Status(
-        lane=lane,
-        state=state,
-        cause=cause,
-        outcome=outcome,
-        overdue=not outcome and now > deadline_of(lane, evidence.record),
-        age=last_event_at and round(max(0, now - last_event_at), 1),
-        activity=None if outcome else current_activity(evidence, now),
-        error=explain(lane, evidence, cause, outcome),
-        evidence=evidence,
-    )
+def derive(evidence: Status) -> Status:
+    state, cause, outcome, error = verdict(evidence)
+    return evidence._replace(state=state, cause=cause, outcome=outcome, error=error)
 
 
 def exit_code(statuses: Sequence[Status]) -> int:
-    if not statuses or not all(status.ended for status in statuses):
+    if not statuses or any(status.alive for status in statuses):
         return RUNNING
     return SUSPECT if any(status.suspect for status in statuses) else DONE
 
 
-# ==== Presentation ====================================================================================================
+# ==== Reports =========================================================================================================
 
-PRINT_BUDGET = 24_000  # characters; pi's bash tool keeps about twice as much
-READING_TOOLS = split_tools(DEFAULT_TOOLS)
+PRINT_BUDGET = 48_000  # in `weight`: at most 24,000 characters, and within the 50 KB and 2,000 lines that pi keeps
+WIDE = 8  # beyond this many lanes, a report names patterns in place of paths, and leaves out the detail
 
 
-class Patch(NamedTuple):
-    path: str
+class Change(NamedTuple):
+    patch: str
     diffstat: str
-    apply: str  # the command
+    unapplied: bool
+    worktree: str | None  # unless a continuation has taken it over
 
 
 class Collected(NamedTuple):
     status: Status
     artifact: str | None = None
     text: str | None = None
-    reason: str | None = None
-    patch: Patch | None = None
+    earlier: str = ""  # what the lane reported before its last words
+    notes: Sequence[str] = ()
+    change: Change | None = None
+    delivered: bool = True
 
 
 def printable(text: str) -> str:
-    """Text with nothing left in it that a terminal would obey."""
-    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text.replace("\r\n", "\n"))
+    """Text with nothing left in it that a terminal would obey, or that could start a line unseen."""
+    unsafe = "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
+    return text if text.replace("\n", "").isprintable() else re.sub(unsafe, "\ufffd", text.replace("\r\n", "\n"))
+
+
+def quoted(text: str, bar: str = "| ") -> str:
+    """A lane's text, so that none of its lines can pass for pmd's."""
+    return bar + text.rstrip("\n").replace("\n", "\n" + bar)
+
+
+def duration(seconds: float) -> str:
+    unit, size = next(step for step in zip("smhd", (1, 60, 3600, 86400)) if seconds < 100 * step[1] or step[0] == "d")
+    return f"{max(0, int(seconds // size))}{unit}"
 
 
 def usage_cells(usage: Usage) -> list[str]:
     tokens = sum(usage[:4])
-    short = f"{tokens / 1e6:.1f}M" if tokens >= 1e6 else f"{tokens / 1e3:.1f}k"
-    return [f"{short} tok", f"${usage.cost:.3f}"]
+    return [f"{tokens / 1e6:.1f}M tok" if tokens >= 1e6 else f"{tokens / 1e3:.1f}k tok", f"${usage.cost:.3f}"]
 
 
-def wave_usage(statuses: Iterable[Status]) -> Usage:
-    return total(status.evidence.progress.usage for status in statuses)
-
-
-def usage_json(usage: Usage) -> Json:
+def usage_json(statuses: Iterable[Status]) -> Json:
+    usage = total(status.progress.usage for status in statuses)
     return {**to_json(usage), "cost": round(usage.cost, 10)}
 
 
@@ -1134,31 +1271,56 @@ def tally(words: Iterable[str]) -> str:
     return " · ".join(f"{number} {word}" for word, number in ranked)
 
 
+def models_of(statuses: Iterable[Status]) -> list[str]:
+    return sorted({status.progress.model for status in statuses} - {""})
+
+
 def totals_line(wave: Wave, statuses: Sequence[Status]) -> str:
-    outcomes = tally(status.outcome or "running" for status in statuses)
-    return " · ".join([f"{wave.slug}: {outcomes}", *usage_cells(wave_usage(statuses))])
+    outcomes = f"{wave.slug}: {tally(status.outcome or 'running' for status in statuses)}"
+    usage = usage_cells(total(status.progress.usage for status in statuses))
+    return " · ".join([outcomes, *(models if len(models := models_of(statuses)) == 1 else ()), *usage])
+
+
+def activity(status: Status) -> str | None:
+    lane, progress, record = status[:3]
+    steps = {"turn": "waiting for a turn", "worktree": "making the worktree", "seal": "sealing the result"}
+    doing = (steps | {"prepare": f"prepare: {lane.prepare}", "check": f"check: {lane.check}"}).get(record.step)
+    elapsed = status.now - (record.step_at or record.started_at or status.now)
+    if not doing and progress.open_calls:
+        doing, elapsed = "; ".join(map(str, progress.open_calls.values())), status.now - progress.replied_at
+    elif not doing:
+        doing, elapsed = progress.doing, elapsed if status.age is None else status.age
+    return f"{one_line(doing, 120)} ({duration(elapsed)})" if status.alive else None
 
 
 def remarks(status: Status) -> str:
     """What a lane is doing or why it failed, and all else that its caller should notice."""
-    progress, record, alive, err_tail, _ = status.evidence
-    notes = ["overdue" if status.overdue else "", status.activity]
-    if status.ended or alive is None:
-        notes.append(status.error)
+    _, progress, record = status[:3]
+    notes = ["overdue" * status.overdue, activity(status) or status.error]
     if progress.tool_errors:
         notes.append(f"{count(progress.tool_errors, 'tool error')} ({progress.last_tool_error})")
     if record.leftovers:
         notes.append(f"{count(record.leftovers, 'leftover')} ended")
-    if err_tail and status.cause not in ("spawn", "crashed"):
-        notes.append("stderr: " + one_line(err_tail[-160:], 160))
+    if status.err_tail and status.cause not in ("spawn", "crashed"):
+        notes.append("stderr: " + one_line(status.err_tail[-160:], 160))
     return "; ".join(filter(None, notes))
 
 
-def status_cells(status: Status, narrow: bool) -> list[str]:
-    progress = status.evidence.progress
-    age = "" if status.age is None else duration(status.age)
-    figures = [count(progress.turns, "turn"), *usage_cells(progress.usage), one_line(progress.stop_reason, 12), age]
-    return [status.lane.name, status.state, status.outcome or "", *([] if narrow else figures), remarks(status)]
+def alike(statuses: Sequence[Status]) -> list[list[Status]]:
+    """Group the lanes that failed in the same way before they did any work, or that wait in a wide wave."""
+    groups: dict[object, list[Status]] = {}
+    for status in statuses:
+        waiting = status.alive and status.record.step == "turn" and len(statuses) > WIDE
+        idle = waiting or (status.outcome and not (status.progress.turns or status.progress.text))
+        error = status.error or ""
+        way = status.outcome, error[:4], re.sub(r"\w*\d\w*", "", error) if status.outcome == "model_error" else error
+        groups.setdefault(way if idle else status.lane.name, []).append(status)  # ids and figures tell no ways apart
+    return list(groups.values())
+
+
+def shared_line(group: Sequence[Status]) -> str:
+    names = listing([status.lane.name for status in group], most=40)
+    return f"{names}: {len(group)} {group[0].outcome or 'starting'} · {remarks(group[0])}"
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -1168,35 +1330,19 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def status_lines(wave: Wave, statuses: Sequence[Status], narrow: bool = False) -> list[str]:
-    return [*aligned([status_cells(status, narrow) for status in statuses]), totals_line(wave, statuses)]
+    def cells(status: Status) -> list[str]:
+        progress, age = status.progress, "" if status.age is None else duration(status.age)
+        figures = [count(progress.turns, "turn"), *usage_cells(progress.usage), one_line(progress.stop_reason, 12)]
+        figures = [] if narrow else [*figures, age, progress.model * mixed]
+        return [status.lane.name, status.state, status.outcome or "", *figures, remarks(status)]
+
+    groups, mixed = alike(statuses), len(models_of(statuses)) > 1
+    rows = aligned([cells(group[0]) for group in groups if len(group) == 1])
+    return [*rows, *(shared_line(group) for group in groups if len(group) > 1), totals_line(wave, statuses)]
 
 
-def lane_json(status: Status) -> Json:
-    progress, record, _, err_tail, _ = status.evidence
-    return {
-        "name": status.lane.name,
-        "pid": record.pid,
-        "state": status.state,
-        "cause": status.cause,
-        "outcome": status.outcome,
-        "overdue": status.overdue,
-        "turns": progress.turns,
-        "usage": usage_json(progress.usage),
-        "stopReason": progress.stop_reason or None,
-        "lastEventAgeSec": status.age,
-        "model": progress.model or None,
-        "activity": status.activity,
-        "toolErrors": progress.tool_errors,
-        "leftovers": record.leftovers,
-        "error": status.error,
-        "spawnError": status.error if record.pid is None and status.ended else None,
-        "errTail": err_tail or None,
-    }
-
-
-def status_json(wave: Wave, statuses: Sequence[Status]) -> Json:
-    lanes = [lane_json(status) for status in statuses]
-    return {"wave": wave.slug, "usage": usage_json(wave_usage(statuses)), "lanes": lanes}
+def lane_json(lane: Lane, **fields: object) -> Json:
+    return {"name": lane.name, **fields, **({"worktree": lane.tree.path} if lane.tree else {})}
 
 
 def lane_paths(wave: Wave, lane: Lane) -> Json:
@@ -1204,169 +1350,138 @@ def lane_paths(wave: Wave, lane: Lane) -> Json:
     return {key: wave.path(lane, suffix) for key, suffix in suffixes.items()}
 
 
-def dispatch_json(wave: Wave, records: Sequence[Record]) -> Json:
+def status_json(wave: Wave, statuses: Sequence[Status]) -> Json:
     lanes = [
-        {"name": lane.name, "pid": record.pid, "deadlineSec": lane.deadline_sec}
-        | lane_paths(wave, lane)
-        | ({} if record.pid else {"spawnError": breakdown(record, "")})
-        for lane, record in zip(wave.lanes, records)
+        lane_json(
+            status.lane,
+            pid=status.record.pid,
+            state=status.state,
+            cause=status.cause,
+            outcome=status.outcome,
+            overdue=status.overdue,
+            turns=status.progress.turns,
+            usage=usage_json([status]),
+            stopReason=status.progress.stop_reason or None,
+            lastEventAgeSec=status.age,
+            model=status.progress.model or None,
+            activity=activity(status),
+            toolErrors=status.progress.tool_errors,
+            leftovers=status.record.leftovers,
+            error=status.error,
+            spawnError=status.error if status.cause == "spawn" and status.record.pid is None else None,
+            errTail=status.err_tail or None,
+        )
+        for status in statuses
     ]
-    return {"wave": wave.slug, "manifestPath": wave.manifest, "lanes": lanes}
-
-
-def dispatch_lines(wave: Wave, records: Sequence[Record]) -> Iterator[str]:
-    for lane, record in zip(wave.lanes, records):
-        if not record.pid:
-            yield f"{lane.name}: failed to spawn: {breakdown(record, '')}"
-    started = count(sum(bool(record.pid) for record in records), "lane")
-    yield f"{wave.slug}: {started} started. Next: {command('wait', wave.slug)}"
-
-
-def clip(text: str, size: int, source: str) -> str:
-    """Cut the middle, since a text's conclusion and a checkpoint's command come last."""
-    if len(text) <= size:
-        return text
-    notice = f"\n[cut; the whole text is in {nearby(source)}]\n"
-    half = max(0, size - len(notice)) // 2
-    return (text[:half] + notice + text[len(text) - half :])[:size]
-
-
-def share_budget(results: Sequence[Collected]) -> list[Collected]:
-    """Short texts stay whole, and long ones share what is left."""
-    shared, budget = list(results), PRINT_BUDGET
-    by_length = sorted(range(len(shared)), key=lambda index: len(shared[index].text or ""))
-    for rank, index in enumerate(by_length):
-        if text := shared[index].text:
-            text = clip(text, budget // (len(shared) - rank), shared[index].artifact or "its log")
-            shared[index], budget = shared[index]._replace(text=text), budget - len(text)
-    return shared
+    return {"wave": wave.slug, "usage": usage_json(statuses), "lanes": lanes}
 
 
 def collect_json(wave: Wave, results: Sequence[Collected]) -> Json:
     lanes = [
-        {
-            "name": status.lane.name,
-            "artifact": artifact,
-            "suspect": status.suspect,
-            "stopReason": status.evidence.progress.stop_reason or None,
-            "outcome": status.outcome,
-            **given({"reason": reason, "text": text, "patch": patch and patch.path}),
-        }
-        for status, artifact, text, reason, patch in results
+        lane_json(status.lane, artifact=artifact, suspect=status.suspect or not delivered, outcome=status.outcome)
+        | {"stopReason": status.progress.stop_reason or None}
+        | given({"reason": "; ".join(notes) or None, "text": text, "earlier": earlier or None})
+        | given({"patch": change and change.patch})
+        for status, artifact, text, earlier, notes, change, delivered in results
     ]
     return {"wave": wave.slug, "lanes": lanes}
 
 
-def result_lines(result: Collected) -> Iterator[str]:
-    status, artifact, text, reason, patch = result
-    facts = [status.outcome, artifact and nearby(artifact), reason, remarks(status)]
+def weight(text: str) -> int:
+    return max(2 * len(text), len(text.encode(errors="replace")) + 24 * (text.count("\n") + 1))
+
+
+def excerpt(text: str, allowance: int, source: str) -> str:
+    """A text as it is printed. A long one loses its middle, since a conclusion comes last."""
+    half = allowance // 4
+    shown = quoted(printable(text)) if len(text) <= 2 * half else None
+    while shown is None or (weight(shown) > allowance and half):
+        half = half * 19 // 20
+        ends = [quoted(printable(end)) for end in (text[:half], text[len(text) - half :])]
+        shown = f"\n[cut; the whole text: {source}]\n".join(ends) if half else ""
+    return shown
+
+
+def result_lines(wave: Wave, result: Collected, wide: bool, mixed: bool) -> Iterator[str | tuple[str, str]]:
+    """A lane's part of a report: pmd's own lines, and the lane's texts, each with where to find it whole."""
+    status, artifact, text, earlier, notes, change, _ = result
+    summary = (change.diffstat.rpartition("\n")[2].strip() or "no changes") if change and wide else ""
+    summary = re.sub(r", (\d+) \w+\((.)\)", r" \2\1", summary.replace(" changed", ""))
+    detail = (status.error or activity(status)) if wide else remarks(status)
+    place = nearby(artifact) if artifact and not wide else None
+    facts = [status.outcome, status.progress.model * mixed, place, summary, *notes, detail]
     yield f"== {status.lane.name}: " + " · ".join(dict.fromkeys(filter(None, facts)))
-    if text:
-        yield text.rstrip("\n")
-    if patch:
-        yield f"{patch.diffstat}\nApply: {patch.apply}" if patch.diffstat else "No changes."
+    log = command("log", wave.slug, status.lane.name)
+    if earlier and not (wide and status.suspect):
+        yield from ("Earlier, it reported:", (earlier, log), "In the end:")
+    if text and (words := status.progress.text if wide and status.suspect else text):
+        yield words, nearby(artifact) if artifact else log
+    if change and not wide:
+        yield f"{change.diffstat}\nPatch: {nearby(change.patch)}" if change.diffstat else "No changes."
+        yield from [f"Worktree: {change.worktree}"] if change.worktree else ()
 
 
-def collect_lines(wave: Wave, results: Sequence[Collected]) -> Iterator[str]:
-    for result in results:
-        yield from result_lines(result)
-    statuses = [result.status for result in results]
-    waiting = exit_code(statuses) == RUNNING
-    yield totals_line(wave, statuses) + (f". Next: {command('wait', wave.slug)}" * waiting)
+def next_steps(wave: Wave, results: Sequence[Collected]) -> Iterator[str]:
+    def on(verb: str, chosen: Sequence[Status], *flags: str) -> str:
+        names = [status.lane.name for status in chosen] if len(results) < len(wave.lanes) else []
+        return f"{verb.title()}: {command(verb, wave.slug, *names, *flags)}"
+
+    if len(results) > WIDE:
+        trees = [(each.change.worktree, each.status.lane.name) for each in results if each.change]
+        patterns = {"/LANE/".join(path.rsplit(f"/{name}/", 1)) for path, name in trees if path}
+        yield f"Files: {nearby(wave.file('-LANE.md'))}" + f", .patch; worktrees: {listing(sorted(patterns))}" * bool(
+            trees
+        )
+    if ready := [each.status for each in results if each.change and each.change.unapplied and not each.status.suspect]:
+        yield on("apply", ready)
+    if suspects := [each.status for each in results if each.status.suspect and not each.status.alive]:
+        crowded = len(wave.lanes) > 1 and any(re.search(r"(?i)\b429\b|rate.?limit", s.error or "") for s in suspects)
+        pace = ["--jobs", str(max(1, min(4, (wave.jobs or len(wave.lanes)) // 2)))] if crowded else []
+        yield on("resume", suspects, *pace, "--wait")
 
 
-def delegate_summary(status: Status) -> Json:
-    progress, record = status.evidence[:2]
-    return {
-        "role": status.lane.role,
-        "model": progress.model or status.lane.model,
-        "thinking": text_at(progress.guard, "thinking") or status.lane.thinking,
-        "outcome": status.outcome,
-        "turns": progress.turns,
-        "durationSec": round(max(0, (record.ended_at or 0) - (record.started_at or 0)), 1),
-        "usage": usage_json(progress.usage),
-    }
+def collect_lines(wave: Wave, results: Sequence[Collected]) -> list[str]:
+    """The report. Short texts stay whole, and long ones share what is left of the budget."""
+    statuses, parts = [result.status for result in results], list[Any]()
+    wide, mixed, by_name = len(results) > WIDE, len(models_of(statuses)) > 1, {r.status.lane.name: r for r in results}
+    for group in alike(statuses):
+        shared = [f"== {shared_line(group)}"]
+        parts += shared if len(group) > 1 else result_lines(wave, by_name[group[0].lane.name], wide, mixed)
+    waiting = f". Next: {command('collect', wave.slug, '--print', '--wait')}" * (exit_code(statuses) == RUNNING)
+    parts += [*next_steps(wave, results), totals_line(wave, statuses) + waiting]
+    budget = PRINT_BUDGET - sum(weight(part) for part in parts if isinstance(part, str))
+    texts = sorted((len(part[0]), index) for index, part in enumerate(parts) if isinstance(part, tuple))
+    for rank, (_, index) in enumerate(texts):
+        parts[index] = excerpt(parts[index][0], max(0, budget) // (len(texts) - rank), parts[index][1])
+        budget -= weight(parts[index])
+    return list(filter(None, parts))
 
 
-def delegate_line(status: Status) -> str:
-    form = "{role} · {model} · thinking {thinking} · {outcome} · {durationSec}s"
-    progress = status.evidence.progress
-    cells = [count(progress.turns, "turn"), *usage_cells(progress.usage)]
-    return " · ".join([form.format_map(delegate_summary(status)), *cells])
-
-
-def option_words(lane: Lane) -> Iterator[str]:
-    """The flags that give a new lane this one's model, tools and limits."""
-    values = to_json(lane)
-    usual = to_json(plan_lane({"name": "", "tools": lane.tools}, Config()))
-    for option in LANE_OPTIONS:
-        value = values[option.key]
-        if option.key in ("from", "cwd", "worktree") or value is None:
-            continue
-        if option.rule is not SWITCH:
-            yield from (option.flag, str(value))
-        elif value != usual[option.key]:
-            yield option.flag if value else "--no-" + option.flag[2:]
-
-
-def without_culprit(status: Status) -> Lane:
-    """A lane's settings, less the tools or the model that it was refused for."""
-    lane, guard = status.lane, status.evidence.progress.guard
-    if status.outcome != "configuration_error" or guard.get("refused") == "settings":
-        return lane
-    if guard.get("refused") != "tool":
-        return lane._replace(model=None if lane.model else text_at(guard, "substitute") or None, thinking=None)
-    tools = [tool for tool in split_tools(lane.tools) if tool not in split_tools(text_at(guard, "name"))]
-    mcp = lane.mcp and reaches_mcp(tools)
-    listed = ",".join(tool for tool in tools if mcp or not tool.startswith("mcp__"))
-    return lane._replace(tools=listed if listed or lane.role else DEFAULT_TOOLS, mcp=mcp)
-
-
-def continuation(wave: Wave, status: Status, usual_pi: str | None) -> str:
-    """The command that carries a lane on, or starts it over if the model never saw its brief."""
-    lane, briefed = without_culprit(status), status.evidence.progress.briefed
-    brief = "Continue the task from where you stopped." if briefed else "@" + wave.path(lane, BRIEF)
-    place = ["--from", f"{wave.slug}/{lane.name}"] if briefed or lane.from_ else ["--cwd", lane.cwd]
-    if lane.role:
-        start = ["delegate", lane.role, brief]
-    else:
-        slug = f"{lane.name[:56].rstrip('-')}-{wave.id[:6]}"
-        start = ["dispatch", slug, f"{lane.name}={brief}", "--wait", "300"]
-    pi = [] if wave.pi_bin == usual_pi else ["--pi-bin", wave.pi_bin]
-    return command(*start, *place, *option_words(lane), *pi, work_dir=wave.folder)
-
-
-def disk_effects(status: Status) -> str:
-    progress = status.evidence.progress
-    used = {*progress.tools_used, *(call.tool for call in progress.unfinished_calls)}
-    if risky := sorted(used.difference(READING_TOOLS)):
-        return f"May remain in {status.lane.cwd}, from {', '.join(risky)}. Nothing was undone."
-    return "None from this run: it used no tool that writes."
-
-
-def checkpoint(wave: Wave, status: Status, brief: str, last_text: str, next_step: str) -> str:
-    progress = status.evidence.progress
+def checkpoint(wave: Wave, status: Status, brief: str) -> str:
+    lane, progress, record = status[:3]
     earlier = sum(progress.tools_used.values()) - len(progress.recent_calls)
-    recent = [f"{call} (failed)" if failed else call for call, failed in progress.recent_calls]
+    unfinished = [*progress.interrupted_calls, *progress.open_calls.values()]
+    risky = sorted({*progress.tools_used, *(call.tool for call in unfinished)} - set(split_tools(DEFAULT_TOOLS)))
+    texts = [*progress.answers, *([] if progress.answered else [progress.text, "".join(progress.fragments)])]
+    quotes = {
+        "Task": brief if len(brief) <= 2000 else f"{brief[:2000]}\n[cut; the whole brief: {wave.path(lane, BRIEF)}]",
+        "Last text": "\n\n".join(filter(None, dict.fromkeys(texts))),
+        f"The end of the output of --{record.stop}": record.output,
+    }
     lists: dict[str, Iterable[object]] = {
-        "Completed tool calls": [f"({earlier} earlier)", *recent] if earlier else recent,
-        "Interrupted tool calls": progress.unfinished_calls,
-        "Files written": progress.written,
+        "Completed tool calls": [f"({earlier} earlier)"] * bool(earlier) + list(progress.recent_calls),
+        "Interrupted tool calls": unfinished,
+        "Files written by edit or write": [name.replace("\n", " ") for name in progress.written],
     }
-    work = {title: "\n".join(f"- {item}" for item in items) for title, items in lists.items()}
-    if progress.tools_used["bash"] and not progress.written:
-        work["Files written"] = "None by edit or write."
-    sections = {
-        "Why it stopped": f"{status.outcome}: {status.error}",
-        "Task": clip(brief, 2000, wave.path(status.lane, BRIEF)),
-    }
-    if status.outcome == "configuration_error":
-        changed = without_culprit(status) != status.lane
-        sections["To start over without that setting" if changed else "To start over, once that is mended"] = next_step
-    else:
-        sections |= {"Last text": last_text, **work, "Effects on disk": disk_effects(status), "To continue": next_step}
-    body = (f"## {title}\n{text.strip() or 'None.'}\n" for title, text in sections.items())
-    return "\n".join([f"# Checkpoint of {wave.slug}/{status.lane.name}: not finished\n", *body])
+    sections = {"Why it stopped": f"{status.outcome}: {status.error}"}
+    sections |= {title: quoted(text, "> ") for title, text in quotes.items() if text.strip()}
+    sections |= {title: "\n".join(f"- {item}" for item in items) for title, items in lists.items() if items}
+    if risky:
+        sections["Effects on disk"] = f"May remain in {lane.cwd}, from {listing(risky)}. Nothing was undone."
+    title = "To start over, with that mended" if status.outcome == "configuration_error" else "To continue"
+    sections[title] = command("resume", wave.slug, lane.name, "--wait")
+    body = (f"## {title}\n{text}\n" for title, text in sections.items())
+    return "\n".join([f"# Checkpoint of {wave.slug}/{lane.name}: not finished\n", *body])
 
 
 class Narrator:
@@ -1377,95 +1492,47 @@ class Narrator:
         self.mid_line = False
 
     def tell(self, event: Json) -> str:
+        kind, message, note = event.get("type"), event.get("message"), guard_note(event)
+        role = dig(message, "role") if kind == "message_end" else None
         if dig(event, "assistantMessageEvent", "type") == "text_delta":
             return self.prose(text_at(event, "assistantMessageEvent", "delta"))
-        message = event.get("message") if event.get("type") == "message_end" else None
-        if dig(message, "role") == "assistant":
-            text = "".join(text_at(block, "text") for block in blocks_of(message, "text"))
-            rest, self.streamed = self.prose(text[self.streamed :]), 0
+        if role == "assistant":
+            rest, self.streamed = self.prose(text_of(message)[self.streamed :]), 0
             error = one_line(text_at(message, "errorMessage"), 300)
             return rest + self.line(error and f"! {error}")
-        if dig(message, "role") in ("user", "custom"):
-            return self.line("\n".join(f"> {line}" for line in text_of(message).splitlines()))
-        remark = self.remark(event)
-        return remark and self.line(remark)
+        if role in ("user", "custom"):
+            return self.line(quoted(text_of(message), "> "))
+        if kind == "tool_execution_start":
+            return self.line(f"→ {call_of(event)}")
+        if kind == "tool_execution_end":
+            result = one_line(text_of(event.get("result")), 160)
+            return self.line(f"  {'failed' if event.get('isError') else 'ok'}: {result}")
+        if kind in ("auto_retry_start", "compaction_start"):
+            return self.line("· retrying" if kind == "auto_retry_start" else "· compacting")
+        return self.line(f"· guard: {json.dumps(note)}") if note and not dig(note, "armed") else ""
 
     def prose(self, text: str) -> str:
+        start, self.mid_line = "| " * bool(text and not self.mid_line), self.mid_line or bool(text)
         self.streamed += len(text)
-        self.mid_line = not text.endswith("\n") if text else self.mid_line
-        return text
+        return start + text.replace("\n", "\n| ")
 
     def line(self, text: str) -> str:
         start, self.mid_line = "\n" * self.mid_line, False
         return start + (text and text + "\n")
 
-    @staticmethod
-    def remark(event: Json) -> str:
-        kind, note = event.get("type"), guard_note(event)
-        if kind == "tool_execution_start":
-            return f"→ {call_of(event)}"
-        if kind == "tool_execution_end":
-            result = one_line(text_of(event.get("result")), 160)
-            return f"  {'failed' if event.get('isError') else 'ok'}: {result}"
-        if kind in ("auto_retry_start", "compaction_start"):
-            return "· retrying" if kind == "auto_retry_start" else "· compacting"
-        return f"· guard: {json.dumps(note)}" if note and not dig(note, "armed") else ""
 
-
-# ==== Surroundings ====================================================================================================
-
-
-def run(argv: Sequence[str], env: Json, timeout: float | None = None, feed: bytes = b"") -> tuple[int, bytes, str]:
-    """Run a helper program, and give its exit code, output and complaints."""
-    import subprocess
-
-    try:
-        done = subprocess.run(argv, env=env, input=feed, capture_output=True, timeout=timeout)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return 127, b"", str(error)
-    return done.returncode, done.stdout, done.stderr.decode(errors="replace").strip()
-
-
-def write(stream: TextIO, text: str) -> None:
-    stream.write(printable(text))
-    stream.flush()
-
-
-def warn(*messages: str) -> None:
-    write(sys.stderr, "".join(f"pmd: {message}\n" for message in messages if message))
-
-
-def agent_dir() -> str:
-    return os.path.abspath(os.path.expanduser(os.environ.get("PI_CODING_AGENT_DIR") or "~/.pi/agent"))
-
-
-def without_git_location() -> Json:
-    """The environment, less what would point git at the caller's checkout, as in a git hook."""
-    pointers = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
-    return {name: value for name, value in os.environ.items() if name not in pointers}
-
-
-def cores() -> int:
-    return os.cpu_count() or 1
-
-
-def which(program: str) -> str | None:
-    """Like shutil.which, whose import would add a tenth to the time of `status`."""
-    folders = [""] if "/" in program else os.get_exec_path()
-    paths = (os.path.abspath(os.path.join(folder, os.path.expanduser(program))) for folder in folders)
-    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
-
-
-# ==== Wave files ======================================================================================================
+# ==== Files ===========================================================================================================
 
 BLOCK = 1 << 18
-LANE_FILES = (RECORD, EVENTS, ERR, SESSION, BRIEF, KILL, DRAFT, ARTIFACT + RECEIPT, PATCH + RECEIPT, LOCK)
-RECORD_RULES = {"pid": PID, "code": whole(-255, 255), "leftovers": whole(0), "startedAt": AMOUNT, "endedAt": AMOUNT}
-RECORD_RULES |= dict.fromkeys(("lstart", "stop", "fault"), STRING)
-MANIFEST_RULES = {"id": HEX, "piBin": TEXT, "killGraceMs": whole(100), "lanes": LANES}
-OWNER_RULES = {"pid": whole(0, 2**31), "host": STRING, "startedAt": AMOUNT, "sessionId": STRING}
-LANE_RULES = OPTION_RULES | {"name": SLUG, "tools": STRING, "role": one_of(*ROLE_DEFAULTS)}
-WORKTREE_RULES = {"stem": matching("a lane's stem", KEBAB), "repo": TEXT, "starts": COMMITS}
+MAX_INPUT = 8 * 2**20  # bytes in a brief, a spec or a config
+PI_SETUP = [f".pi/{name}" for name in ("settings.json", "extensions", "mcp.json", "SYSTEM.md", "APPEND_SYSTEM.md")]
+LANE_FILES = (RECORD, EVENTS, ERR, OUTPUT, SESSION, BRIEF, KILL, DRAFT, ARTIFACT + RECEIPT, PATCH + RECEIPT, LOCK)
+WAVE_FILES = (TURNS, SPENT, TOLD, GUARD_FILE, MANIFEST)
+# Folders that a tool can make again. Their files are nobody's work.
+CACHES = re.compile(
+    r"__pycache__|.*\.(egg-info|pyc|tsbuildinfo)|node_modules|\.?venv|vendor|Pods|\.(\w+[-_]?)?cache|\.DS_Store"
+    r"|\.(tox|nox|gradle|next|turbo|yarn|pnpm-store|hypothesis|coverage|terraform|pi)"
+)
 
 
 @contextmanager
@@ -1476,26 +1543,28 @@ def refusing(action: str, remedy: str = "check the disk's space and permissions"
         raise Refusal(f"cannot {action}: {error.strerror}; {remedy}") from error
 
 
+def agent_dir() -> str:
+    return os.path.abspath(os.path.expanduser(os.environ.get("PI_CODING_AGENT_DIR") or "~/.pi/agent"))
+
+
+def state_dir() -> str:
+    return os.path.abspath((os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) + "/pmd")
+
+
 def open_own(path: str, flags: int = os.O_RDONLY) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
-def read_own(path: str, last: int = 0) -> bytes:
-    """One of a wave's files, or its last bytes. A missing one is empty."""
-    try:
-        file = open(path, "rb", buffering=0, opener=open_own)  # noqa: SIM115
-    except (FileNotFoundError, IsADirectoryError):
-        return b""
-    with file:
-        if last:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - last))
-        return file.readall()
+def read_blocks(path: str, offset: int = 0) -> Iterator[bytes]:
+    """One of a wave's files, from an offset that may count from its end. A missing one is empty."""
+    with suppress(FileNotFoundError, IsADirectoryError), open(path, "rb", buffering=0, opener=open_own) as file:
+        size = file.seek(0, os.SEEK_END)
+        for start in range(offset if offset >= 0 else max(0, size + offset), size, BLOCK):
+            yield os.pread(file.fileno(), min(BLOCK, size - start), start)
 
 
-def write_all(descriptor: int, data: bytes) -> None:
-    view = memoryview(data)
-    while view:
-        view = view[os.write(descriptor, view) :]
+def read_own(path: str, offset: int = 0) -> bytes:
+    return b"".join(read_blocks(path, offset))
 
 
 def remove(path: str) -> None:
@@ -1505,14 +1574,11 @@ def remove(path: str) -> None:
 
 def create(path: str, pieces: Iterable[bytes] = ()) -> None:
     """Write a file that must not exist yet, whole or not at all."""
-    with refusing(f"write {path}"):
-        file = open(path, "xb", opener=open_own)  # noqa: SIM115
-        try:
-            with file:
-                file.writelines(pieces)
-        except BaseException:
-            remove(path)
-            raise
+    with refusing(f"write {path}"), ExitStack() as undo:
+        with open(path, "xb", opener=open_own) as file:
+            undo.callback(remove, path)
+            file.writelines(pieces)
+        undo.pop_all()
 
 
 def replace(path: str, data: bytes, draft: str) -> None:
@@ -1522,54 +1588,67 @@ def replace(path: str, data: bytes, draft: str) -> None:
         os.replace(draft, path)
 
 
-def make_work_dir(folder: str) -> None:
-    is_default = folder.endswith("/" + Config().work_dir)
-    with refusing(f"create {folder}", "choose another --work-dir"):
-        is_new = not os.path.isdir(folder)
-        os.makedirs(folder, 0o700, exist_ok=True)
-    if is_new or is_default:
-        # Outside a repository, pi's grep heeds only .ignore, and would match the lanes' transcripts.
-        for name, pattern in {".gitignore": b"*\n", ".ignore": b"/*.*\n"}.items():
-            with suppress(Refusal):  # it exists, or the manifest is about to fail in the same way
-                create(f"{folder}/{name}", [pattern])
-
-
 def list_folder(folder: str) -> list[str]:
     with refusing(f"list {folder}", "choose another --work-dir"), suppress(FileNotFoundError):
         return os.listdir(folder)
     return []
 
 
-def wave_slugs(folder: str) -> list[str]:
-    slugs = (name.removesuffix(MANIFEST) for name in list_folder(folder) if name.endswith(MANIFEST))
-    return sorted(filter(SLUG.accepts, slugs))
+def upward(folder: str) -> Iterator[str]:
+    """A folder and those above it, as far as the repository's root, but never into the home folder."""
+    home = os.path.realpath(os.path.expanduser("~"))
+    yield folder
+    while not os.path.lexists(f"{folder}/.git") and (folder := os.path.dirname(folder)) not in (home, "/"):
+        yield folder
+
+
+def project_root() -> str:
+    folders = list(upward(Caller.folder))
+    marked = (folder for folder in folders if os.path.isdir(f"{folder}/.pi") or os.path.lexists(f"{folder}/.git"))
+    # Anyone can put a .pi into /tmp.
+    return next((folder for folder in marked if not os.stat(folder).st_mode & 0o1000), Caller.folder)
+
+
+@cache
+def machine_key() -> str:
+    """Random, and made once for this user on this machine. Its first half names the machine, and the rest is secret."""
+    with suppress(OSError, Refusal):
+        os.makedirs(state_dir(), 0o700, exist_ok=True)
+        if not os.path.exists(path := f"{state_dir()}/machine"):
+            create(draft := f"{path}.{os.getpid()}", [os.urandom(32).hex().encode()])
+            with suppress(FileExistsError):
+                os.link(draft, path)
+            remove(draft)
+        return read_own(path).decode(errors="replace")
+    return os.urandom(32).hex()  # then only the host's name tells whose a wave is
+
+
+def is_local(wave: Wave) -> bool:
+    return wave.owner.host == os.uname().nodename or wave.owner.machine == machine_key()[:32]
+
+
+def signature(wave: Wave) -> str:
+    import hashlib
+
+    powers = [wave.id, wave.pi_bin, [(lane.cwd, lane.prepare, lane.check, lane.approve) for lane in wave.lanes]]
+    return hashlib.blake2s(json.dumps(powers).encode(), key=machine_key()[32:64].encode()).hexdigest()
 
 
 def manifest_bytes(wave: Wave) -> bytes:
     lanes = [to_json(lane) | lane_paths(wave, lane) | {"tree": lane.tree and to_json(lane.tree)} for lane in wave.lanes]
     header = {"formatVersion": FORMAT, "wave": wave.slug, "id": wave.id, "piBin": wave.pi_bin}
-    rest = {"killGraceMs": wave.kill_grace_ms, "owner": to_json(wave.owner), "lanes": lanes}
-    return json.dumps(header | rest, indent=1).encode() + b"\n"
-
-
-def stored(values: Any, rules: dict[str, Rule], fields: Iterable[str]) -> Json:
-    """A record's arguments, from a file that anyone may have edited."""
-    known = {key: values[key] for key in rules if values.get(key) is not None} if isinstance(values, dict) else {}
-    for key, value in known.items():
-        if not rules[key].accepts(value):
-            raise ValueError(f"{key} is not {rules[key].wants}")
-    return fields_from(known, fields)
-
-
-def parse_lane(values: Any) -> Lane:
-    lane = Lane(**stored(values, LANE_RULES, Lane._fields))
-    if not values.get("tree"):
-        return lane
-    tree = Worktree(**stored(values["tree"], WORKTREE_RULES, Worktree._fields))
-    return lane._replace(tree=tree._replace(starts=tuple(tree.starts)))
+    pace = {"killGraceMs": wave.kill_grace_ms, "jobs": wave.jobs, "budget": wave.budget, "signature": wave.signature}
+    return json.dumps(header | pace | {"owner": to_json(wave.owner), "lanes": lanes}, indent=1).encode() + b"\n"
 
 
 def parse_manifest(data: bytes, folder: str, slug: str) -> Wave:
+    def parse_lane(values: Any) -> Lane:
+        lane = Lane(**fields_from(values, Lane._fields, STORED_RULES))
+        tree = fields_from(values.get("tree") or {}, ("stem", *Tree._fields), STORED_RULES)
+        if "stem" in tree:  # format 1 kept worktrees in the work directory
+            tree["path"] = f"{folder}/{tree.pop('stem')}.worktree"
+        return lane._replace(tree=Tree(**tree | {"starts": tuple(tree["starts"])})) if tree else lane
+
     path, values = f"{folder}/{slug}{MANIFEST}", parse_line(data)
     version = values.get("formatVersion")
     if not data:
@@ -1577,988 +1656,72 @@ def parse_manifest(data: bytes, folder: str, slug: str) -> Wave:
     if type(version) is int and version > FORMAT:
         raise Refusal(f"{path} has format {version}, which needs a newer pmd; update this one")
     try:
-        if version != FORMAT or values.get("wave") != slug or not values.get("lanes"):
-            raise ValueError("not a manifest that pmd wrote for this wave")
-        fields = stored(values, MANIFEST_RULES, Wave._fields)
-        fields["lanes"] = tuple(map(parse_lane, fields["lanes"]))
-        owner = Owner(**stored(values.get("owner"), OWNER_RULES, Owner._fields))
-        return Wave(slug, folder, owner=owner, **fields)
-    except (ValueError, TypeError) as error:
-        problem = error if isinstance(error, ValueError) else "a field is missing"
+        if version not in (1, FORMAT) or values.get("wave") != slug or not values.get("lanes"):
+            raise Refusal("not a manifest that pmd wrote for this wave")
+        fields = fields_from(values, Wave._fields, STORED_RULES)
+        owner = Owner(**fields_from(values["owner"], Owner._fields, STORED_RULES))
+        return Wave(slug, folder, owner=owner, **fields | {"lanes": tuple(map(parse_lane, fields["lanes"]))})
+    except (Refusal, TypeError, KeyError, AttributeError) as error:
+        problem = error if isinstance(error, Refusal) else "a field is missing"
         raise Refusal(f"{path} is damaged or foreign ({problem}); move it away") from error
 
 
-class NoSuchWave(Refusal):
-    def __init__(self, folder: str, slug: str) -> None:
-        waves = one_line(", ".join(wave_slugs(folder)), 500) or "none"
-        super().__init__(f"no such wave {slug!r} in {folder}; the waves there: {waves}")
+def wave_slugs(names: Iterable[str]) -> list[str]:
+    return sorted(filter(SLUG.accepts, (name.removesuffix(MANIFEST) for name in names if name.endswith(MANIFEST))))
 
 
 @contextmanager
-def locked_manifest(folder: str, slug: str, alone: bool = False) -> Iterator[bytes]:
-    path = f"{folder}/{slug}{MANIFEST}"
-    if not SLUG.accepts(slug):
-        raise NoSuchWave(folder, slug)
-    with refusing(f"open {path}", "it must be a plain file that you own"):
-        try:
-            file = open(path, "r+b" if alone else "rb", buffering=0, opener=open_own)  # noqa: SIM115
-        except FileNotFoundError:
-            raise NoSuchWave(folder, slug) from None
-    with file:
-        fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        if not os.fstat(file.fileno()).st_nlink:  # released while we waited for the lock
-            raise NoSuchWave(folder, slug)
-        yield file.readall()
-
-
-@contextmanager
-def open_wave(folder: str, slug: str, alone: bool = False) -> Iterator[Wave]:
-    """A wave that is fully dispatched, and that nobody can release meanwhile."""
-    with locked_manifest(folder, slug, alone) as data:
-        yield parse_manifest(data, folder, slug)
-
-
-@contextmanager
-def locked_folder(folder: str) -> Iterator[None]:
+def locked_manifest(folder: str, slug: str, how: int = fcntl.LOCK_SH) -> Iterator[bytes]:
+    path, mode, data = f"{folder}/{slug}{MANIFEST}", "r+b" if how == fcntl.LOCK_EX else "rb", None
     with ExitStack() as stack:
-        with suppress(OSError):  # the folder is missing, or is on a file system that locks only files
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        with refusing(f"open {path}", "it must be a plain file of yours"), suppress(FileNotFoundError, BlockingIOError):
+            file = stack.enter_context(open(path if SLUG.accepts(slug) else "", mode, buffering=0, opener=open_own))
+            fcntl.flock(file, how)
+            data = file.read() if os.fstat(file.fileno()).st_nlink else None  # it may have been released meanwhile
+        if data is None:
+            waves = listing(wave_slugs(list_folder(folder)), 30) or "none"
+            raise NoSuchWave(f"no such wave {slug!r} in {folder}; the waves there: {waves}")
+        yield data
 
 
 @contextmanager
-def claim(wave: Wave) -> Iterator[ExitStack]:
-    """Win the wave's slug and write its manifest. Readers wait until the block ends.
-
-    Unless the block empties the stack that it is given, all is undone.
-    """
-    taken = Refusal(f"wave {wave.slug} was claimed by another call; choose another name")
-    with refusing(f"write {wave.manifest}"):
-        try:
-            file = open(wave.manifest, "xb", buffering=0, opener=open_own)  # noqa: SIM115
-        except FileExistsError:
-            raise taken from None
-    with file, ExitStack() as undo:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        if not os.fstat(file.fileno()).st_nlink:  # a release took it for an abandoned claim
-            raise taken
-        undo.callback(remove, wave.manifest)
-        with refusing(f"write {wave.manifest}"):
-            write_all(file.fileno(), manifest_bytes(wave))
-        yield undo
+def open_wave(folder: str, slug: str, how: int = fcntl.LOCK_SH, known: Wave | None = None) -> Iterator[Wave]:
+    """A wave that is fully dispatched, and that nobody can delete meanwhile. After a wait, it must be the known one."""
+    with locked_manifest(folder, slug, how) as data:
+        if known and known.id.encode() not in data:
+            raise Refusal(f"wave {slug} was released and its name reused; run the call again")
+        yield known or parse_manifest(data, folder, slug)
 
 
 def select_lanes(wave: Wave, names: Sequence[str]) -> list[Lane]:
     known = {lane.name: lane for lane in wave.lanes}
     if unknown := [name for name in names if name not in known]:
-        raise Refusal(f"wave {wave.slug} has no lane {unknown[0]!r}; it has {', '.join(known)}")
+        raise Refusal(f"wave {wave.slug} has no lane {unknown[0]!r}; it has {listing(list(known), 40)}")
     return [known[name] for name in dict.fromkeys(names or known)]
 
 
 def read_record(wave: Wave, lane: Lane) -> Record:
     facts: Json = {}
     for line in read_own(wave.path(lane, RECORD)).splitlines():
-        with suppress(ValueError):
-            facts |= stored(parse_line(line), RECORD_RULES, Record._fields)
-    return Record(**facts)
+        facts |= parse_line(line)
+    valid = {key: value for key, value in facts.items() if key in STORED_RULES and STORED_RULES[key].accepts(value)}
+    return Record(**fields_from(valid, Record._fields))
 
 
 def note(wave: Wave, lane: Lane, **facts: object) -> bool:
     """Add to a lane's record if possible: a full disk must not keep the lane's processes from being ended."""
-    line = json.dumps({camel(field): value for field, value in facts.items()}) + "\n"
-    with suppress(OSError), open(wave.path(lane, RECORD), "r+b", buffering=0, opener=open_own) as file:
-        file.seek(0, os.SEEK_END)
-        return file.write(line.encode()) == len(line)
+    line = json.dumps({camel(field): value for field, value in facts.items()}).encode() + b"\n"
+    with suppress(OSError), open(open_own(wave.path(lane, RECORD), os.O_RDWR | os.O_APPEND), "ab", 0) as file:
+        torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+        return file.write(b"\n" * torn + line) >= len(line) + torn
     return False
 
 
-class Scanner:
-    """Reads a growing stream of events a block at a time, and each part only once.
-
-    Unless it is `verbatim`, it leaves out deltas and cuts the strings of very long lines.
-    """
-
-    def __init__(self, path: str, offset: int = 0, verbatim: bool = False) -> None:
-        self.path, self.offset, self.verbatim = path, offset, verbatim
-        self.modified_at: float | None = None
-
-    def new_events(self) -> Iterator[Json]:
-        return parse_lines(chain.from_iterable(self.new_blocks()), self.verbatim)
-
-    def new_blocks(self) -> Iterator[list[bytes]]:
-        with suppress(FileNotFoundError), open(self.path, "rb", buffering=0, opener=open_own) as file:
-            stat = os.fstat(file.fileno())
-            self.modified_at = stat.st_mtime if stat.st_size else None
-            while self.offset < stat.st_size:
-                lines, size = self.next_lines(file.fileno())
-                if not size:
-                    return  # the last line is torn, or is still being written
-                yield lines
-                self.offset += size
-
-    def next_lines(self, descriptor: int) -> tuple[list[bytes], int]:
-        block = os.pread(descriptor, BLOCK, self.offset)
-        size = block.rfind(b"\n") + 1
-        if not size:
-            return self.long_line(descriptor, keep=not block.startswith(REPEATS))
-        lines = io.BytesIO(block).readlines()
-        return lines if size == len(block) else lines[:-1], size
-
-    def long_line(self, descriptor: int, keep: bool) -> tuple[list[bytes], int]:
-        line, size, allowance = bytearray(), 0, 0
-        while block := os.pread(descriptor, BLOCK // 4, self.offset + size):
-            piece, newline, _ = block.partition(b"\n")
-            size += len(piece) + len(newline)
-            line += piece if keep else b""
-            if newline:
-                return [bytes(line)], size
-            if len(line) > allowance and not self.verbatim:
-                line = bytearray(abridge(bytes(line)))
-                allowance = max(2 * len(line), BLOCK // 4)
-        return [], 0
-
-
-def fold(scanner: Scanner) -> Progress:
+def read_progress(wave: Wave, lane: Lane, verbatim: bool = False) -> Progress:
     progress = Progress()
-    for event in scanner.new_events():
+    for event in Scanner(verbatim).events(read_blocks(wave.path(lane, EVENTS))):
         progress.absorb(event)
     return progress
-
-
-# ==== Processes =======================================================================================================
-
-LINUX = sys.platform == "linux"  # with /proc and prctl
-MARKER = "PMD_LANE"  # in the environment of all that a lane starts
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
-
-
-class Kin(NamedTuple):
-    parent: int
-    marked: bool | None  # None if its environment is hidden, as macOS does for Apple's own programs
-
-
-def ps(last_column: str, *selection: str) -> dict[int, tuple[int, str]] | None:
-    """The parent and one more column of each living process, or None if ps cannot answer."""
-    columns = [word for name in ("pid", "ppid", "stat", last_column) for word in ("-o", name + "=")]
-    pinned = {"PATH": os.pathsep.join(os.get_exec_path()), "TZ": "UTC0", "LC_ALL": "C"}
-    output = run(["ps", *selection, *columns], pinned, timeout=20)[1].decode(errors="replace")
-    rows = re.findall(r"^ *(\d+) +(\d+) +[^Z ]\S* +(.*?) *$", output, re.MULTILINE)
-    table = {int(pid): (int(parent), column) for pid, parent, column in rows}
-    return table if os.getpid() in table else None  # a ps that overlooks us proves nothing
-
-
-def start_time(pid: int) -> str | None:
-    """When a process started; "" if it is dead or a zombie, and None if ps cannot answer."""
-    table = ps("lstart", "-p", f"{os.getpid()},{pid}")
-    return table if table is None else table.get(pid, (0, ""))[1]
-
-
-def kin_in_proc(pid: int, mark: str) -> Kin | None:
-    environment = b""
-    try:
-        state, parent = read_own(f"/proc/{pid}/stat").rpartition(b")")[2].split()[:2]
-    except (OSError, ValueError):
-        return None
-    with suppress(OSError):  # it belongs to another user
-        environment = read_own(f"/proc/{pid}/environ")
-    return None if state == b"Z" else Kin(int(parent), os.fsencode(mark) in environment.split(b"\0"))
-
-
-def kinship(mark: str, pid: int | None = None) -> dict[int, Kin]:
-    """For one process or all: its parent, and whether its environment has this NAME=VALUE."""
-    if LINUX:
-        pids = [pid] if pid else [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        return {each: kin for each in pids if (kin := kin_in_proc(each, mark))}
-    selection = ["-p", f"{os.getpid()},{pid}"] if pid else ["-A"]
-    table = ps("command", "-E" if sys.platform == "darwin" else "e", "-ww", *selection) or {}
-    return {
-        each: Kin(parent, mark in words.split() if "PATH=" in words else None)
-        for each, (parent, words) in table.items()
-    }
-
-
-def lane_mark(wave: Wave, lane: Lane) -> str:
-    return f"{wave.id}-{lane.name}"
-
-
-def family(wave: Wave, lane: Lane, roots: Iterable[int] = ()) -> set[int]:
-    """The living processes that bear the lane's mark or descend from it, or from these roots."""
-    table = kinship(f"{MARKER}={lane_mark(wave, lane)}")
-    found = {pid for pid, kin in table.items() if kin.marked} | (table.keys() & roots)
-    while children := {pid for pid, kin in table.items() if kin.parent in found} - found:
-        found |= children
-    return found - {os.getpid()}
-
-
-def sweep(find: Callable[[], set[int]], patience: float, warned: Iterable[int] = ()) -> set[int]:
-    """End all that `find` finds: one SIGTERM each, then SIGKILL. Gives the pids that it found."""
-    import signal
-
-    seen, kill_at, pause = set(warned), time.monotonic() + patience, 0.002
-    # A process of another user, or one stuck in the kernel, is given up on in the end.
-    while (alive := find()) and time.monotonic() < kill_at + 5:
-        forced = time.monotonic() >= kill_at
-        for pid in alive if forced else alive - seen:
-            with suppress(OSError):
-                os.kill(pid, signal.SIGKILL if forced else signal.SIGTERM)
-        seen |= alive
-        time.sleep(pause := min(pause * 2, 0.1))
-    return seen
-
-
-def is_locked(path: str) -> bool:
-    try:
-        with open(path, "rb", buffering=0, opener=open_own) as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-def is_local(wave: Wave) -> bool:
-    return wave.owner.host == os.uname().nodename
-
-
-def orphan_alive(wave: Wave, lane: Lane, record: Record) -> bool | None:
-    """Whether pi lives although nobody holds the lane's lock; None if that cannot be known."""
-    if record.ended_at or not record.pid:
-        return False
-    if not is_local(wave):  # only its deadline speaks for a lane on another host
-        over = time.time() > deadline_of(lane, record) + wave.kill_grace_ms / 1000 + 60
-        return False if over else None
-    started = start_time(record.pid)
-    if not started:
-        return None if started is None else False
-    return started == record.lstart if record.lstart else record.pid in family(wave, lane)
-
-
-def find_owner() -> Owner:
-    """Under pi, the owner is the nearest ancestor that did not inherit the session's id."""
-    session, pid = os.environ.get("PI_SESSION_ID") or None, os.getppid()
-    while session and pid > 1:
-        kin = kinship(f"PI_SESSION_ID={session}", pid).get(pid)
-        if not kin or kin.marked is False:
-            break
-        pid = kin.parent
-    return Owner(pid, os.uname().nodename, time.time(), session)
-
-
-def owner_alive(owner: Owner) -> bool:
-    import calendar
-
-    started = start_time(owner.pid)
-    if not started:
-        return started is None
-    return calendar.timegm(time.strptime(started, "%a %b %d %H:%M:%S %Y")) <= owner.started_at + 1
-
-
-# ==== Supervisor ======================================================================================================
-
-TICK = 0.1  # how often the supervisor looks at the wall clock and for a kill request
-LINGER = 3  # how long pi may take to exit by itself once it has settled
-UNFORCED = ("", "lingered")  # the values of Record.stop for a pi that finished by itself
-SNAPSHOT_GAP = 10  # between the tool_execution_update lines that are kept
-LONGEST_HOLD = 2  # of a boot, should the dispatcher stall
-HEAD_START = 0.03  # for the caller to take in a dispatch's result before booting lanes fill every core
-# A booting pi waits only 0.2 s for the locks on its settings, which a starved pi can hold for longer.
-BOOTS_PER_CORE = 4
-LONGEST_BOOT = 5  # that holds up the next one
-LOCKED_OUT = rb"settings\.json: Lock file is already being held|code: 'ELOCKED'"
-REBOOT_PAUSES = (0.25, 0.5, 1, 2, 4, 8)  # together they outlast a stale lock, which pi breaks after 10 s
-
-Prctl = Callable[[int, int], None]
-
-
-class Launch(NamedTuple):
-    """What the dispatcher hands to each supervisor."""
-
-    ready: int  # closing this confirms the spawn
-    gate: int  # readable once the dispatcher is done
-    head_start: float
-    tether: int | None  # the pid of a dispatcher whose end cancels the lane
-    prctl: Prctl | None
-
-
-class Relay:
-    """Copies pi's events to disk, thinning a chatty tool's snapshots, and sees pi finish."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        self.held = b""  # the start of a line that is still too short to judge
-        self.keeping: bool | None = None  # for the line in progress
-        self.next_snapshot = 0.0
-        self.finished_at: float | None = None
-        self.guarded = self.working = False
-
-    def feed(self, chunk: bytes) -> None:
-        kept, pieces, self.held = [], io.BytesIO(self.held + chunk), b""
-        for piece in pieces:
-            complete = piece.endswith(b"\n")
-            if self.keeping is None and not complete and len(piece) < 1000:
-                self.held = piece
-                break
-            self.keeping = self.judge(piece) if self.keeping is None else self.keeping
-            if self.keeping:
-                kept.append(piece)
-            if complete:
-                self.keeping = None
-        write_all(self.descriptor, b"".join(kept))
-
-    def judge(self, line: bytes) -> bool:
-        """Take note of a line by its start, and say whether to keep it."""
-        now = time.monotonic()
-        if line.startswith(TOOL_UPDATE):
-            if now < self.next_snapshot:
-                return False
-            self.next_snapshot = now + SNAPSHOT_GAP
-        elif not line.startswith((UPDATE, MESSAGE_END, TOOL_END, *REPEATS)):
-            event = parse_line(line)
-            self.guarded |= guard_note(event) is not None
-            if event.get("type") == "agent_settled" or dig(guard_note(event), "refused"):
-                self.finished_at = now
-            elif event.get("type") in ("agent_start", "compaction_start"):
-                self.finished_at, self.working = None, True
-        return True
-
-
-def close_lane(wave: Wave, lane: Lane, end_leftovers: Callable[[], int], code: int | None) -> None:
-    """Sweep, record the exit and retire the lock, which the caller holds."""
-    spare = lane.keep_background and read_record(wave, lane).stop in UNFORCED
-    if spare:
-        progress = fold(Scanner(wave.path(lane, EVENTS)))
-        spare = progress.answered and not progress.limit
-    note(wave, lane, leftovers=0 if spare else end_leftovers(), code=code, ended_at=time.time())
-    with suppress(Refusal):
-        remove(wave.path(lane, LOCK))
-
-
-class Supervisor:
-    """The life of one lane, in a fork of the dispatcher."""
-
-    def __init__(self, wave: Wave, lane: Lane, launch: Launch) -> None:
-        self.wave, self.lane, self.launch = wave, lane, launch
-        self.started_at = time.time()
-        self.deadline = self.started_at + lane.deadline_sec
-        self.relay = Relay(open_own(wave.path(lane, EVENTS), os.O_WRONLY | os.O_APPEND))
-        self.history = read_own(wave.path(lane, SESSION))  # as a second boot must find it
-        self.fault: str | None = None
-        self.cancelled = False
-
-    def run(self) -> None:
-        self.listen()
-        self.spawn()
-        self.confirm()
-        self.supervise()
-        pauses = list(REBOOT_PAUSES)
-        while (locked_out := self.was_locked_out()) and pauses:
-            self.boot_again(pauses.pop(0))
-            self.supervise()
-        if locked_out:
-            self.fault = f"pi's settings stay locked; remove the *.json.lock folder in {agent_dir()} or .pi"
-        self.finish()
-
-    def listen(self) -> None:
-        import signal
-
-        self.wakeup, writer = os.pipe()
-        os.set_blocking(writer, False)
-        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the caller may have blocked some, for pi too
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: setattr(self, "cancelled", True))
-
-    def spawn(self) -> None:
-        import signal
-        import subprocess
-
-        if prctl := self.launch.prctl:
-            prctl(PR_SET_CHILD_SUBREAPER, 1)
-        self.output, writer = os.pipe()
-        self.code: int | None = None
-        self.kill_at: float | None = None
-        self.pi = subprocess.Popen(
-            pi_argv(self.wave, self.lane),
-            cwd=self.lane.cwd,
-            env=self.environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=writer,
-            stderr=open_own(self.wave.path(self.lane, ERR), os.O_WRONLY | os.O_APPEND | os.O_TRUNC),
-            start_new_session=True,
-            # Should the supervisor die while it holds pi's boot, the kernel lets pi go on.
-            preexec_fn=partial(prctl, PR_SET_PDEATHSIG, signal.SIGCONT) if prctl else None,
-        )
-        os.close(writer)
-        os.set_blocking(self.output, False)
-        if not note(self.wave, self.lane, pid=self.pi.pid, started_at=self.started_at, lstart="", stop=""):
-            self.fault = "cannot write the lane's record"
-
-    def environment(self) -> Json:
-        inherited = without_git_location() if self.lane.tree else dict(os.environ)
-        settings = json.dumps(guard_settings(self.wave, self.lane, self.deadline))
-        own = {MARKER: lane_mark(self.wave, self.lane), "PMD_GUARD": settings}
-        if inherited.get("PI_CODING_AGENT_DIR"):
-            own["PI_CODING_AGENT_DIR"] = agent_dir()  # the lane's folder may differ from ours
-        return inherited | own | dict.fromkeys(CHILD_FLAGS, "1")
-
-    def confirm(self) -> None:
-        """Tell the dispatcher that pi runs, and hold pi's boot, which would starve the dispatcher."""
-        import select
-        import signal
-
-        if self.launch.prctl:
-            os.kill(self.pi.pid, signal.SIGSTOP)
-        os.close(self.launch.ready)
-        select.select([self.launch.gate], [], [], LONGEST_HOLD)
-        time.sleep(self.launch.head_start)
-        self.await_turn()
-        os.kill(self.pi.pid, signal.SIGCONT)
-
-    def await_turn(self) -> None:
-        """In a crowd, wait until the lane that is one round ahead has booted or has ended."""
-        at_once, place = BOOTS_PER_CORE * cores(), self.wave.lanes.index(self.lane)
-        if self.launch.prctl and place >= at_once:
-            events, lock = (self.wave.path(self.wave.lanes[place - at_once], suffix) for suffix in (EVENTS, LOCK))
-            self.pause(place // at_once * LONGEST_BOOT, until=lambda: read_own(events, last=1) or not is_locked(lock))
-
-    def pause(self, seconds: float, until: Callable[[], object] = lambda: False) -> None:
-        end = time.monotonic() + seconds
-        while time.monotonic() < end and not until() and not self.reason_to_stop():
-            time.sleep(TICK)
-
-    def was_locked_out(self) -> bool:
-        """Whether pi gave up on a lock before it took its brief, so that booting again repeats no work."""
-        if self.relay.working or read_record(self.wave, self.lane).stop not in UNFORCED:
-            return False
-        return bool(re.search(LOCKED_OUT, read_own(self.wave.path(self.lane, ERR), last=BLOCK)))
-
-    def boot_again(self, after: float) -> None:
-        """Start from a clean slate: pi would resume a session with the model of the boot that failed."""
-        self.end_leftovers()
-        replace(self.wave.path(self.lane, SESSION), self.history, self.wave.path(self.lane, DRAFT))
-        self.relay = Relay(self.relay.descriptor)
-        self.pause(after)
-        self.spawn()
-
-    def supervise(self) -> None:
-        import select
-        import signal
-
-        note(self.wave, self.lane, lstart=start_time(self.pi.pid))
-        sources = [self.output, self.wakeup]
-        while self.code is None:
-            if self.kill_at is None and (reason := self.reason_to_stop()):
-                self.kill_at = time.monotonic() + self.wave.kill_grace_ms / 1000
-                note(self.wave, self.lane, stop=reason, fault=self.fault)
-                os.kill(self.pi.pid, signal.SIGTERM)  # our own unreaped child, so no other's pid
-            elif self.kill_at is not None and time.monotonic() >= self.kill_at:
-                os.kill(self.pi.pid, signal.SIGKILL)
-            for source in select.select(sources, [], [], TICK)[0]:
-                if source == self.wakeup:
-                    os.read(source, 4096)
-                    self.reap()
-                elif not self.copy_events():
-                    sources.remove(source)
-        self.drain()
-
-    def reap(self) -> bool:
-        """Collect the children that have died, and say whether any remain."""
-        try:
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                if child[0] == self.pi.pid:
-                    self.code = os.waitstatus_to_exitcode(child[1])
-        except ChildProcessError:
-            return False
-        return True
-
-    def copy_events(self) -> bool:
-        """Move one chunk from pi to the disk, and say whether there was one."""
-        try:
-            chunk = os.read(self.output, 1 << 16)
-        except BlockingIOError:
-            return False
-        try:
-            if not self.fault:
-                self.relay.feed(chunk)
-        except OSError as error:
-            self.fault = f"cannot write the lane's events: {error.strerror}"
-        return bool(chunk)
-
-    def drain(self) -> None:
-        for _ in range(64):  # all that a pipe can hold; a leftover might write to it for ever
-            if not self.copy_events():
-                break
-        os.close(self.output)
-
-    def reason_to_stop(self) -> str | None:
-        relay, lane = self.relay, self.lane
-        if relay.working and not relay.guarded and (lane.max_turns or lane.max_cost):
-            self.fault = "pi started without pmd's guard, so its limits would not hold"
-        elif not os.fstat(relay.descriptor).st_nlink:
-            self.fault = "the lane's files were deleted"
-        abandoned = self.launch.tether not in (None, os.getppid())
-        if self.fault:
-            return "fault"
-        if self.cancelled or abandoned or os.path.lexists(self.wave.path(lane, KILL)):
-            return "killed"
-        if time.time() >= self.deadline:
-            return "deadline"
-        if relay.finished_at and time.monotonic() > relay.finished_at + LINGER:
-            return "lingered"
-        return None
-
-    def end_leftovers(self) -> int:
-        if LINUX and not self.reap():  # a subreaper without children has no descendants at all
-            return 0
-        left = self.wave.kill_grace_ms / 1000 if self.kill_at is None else self.kill_at - time.monotonic()
-        roots = [os.getpid()] if LINUX else []
-        ended = sweep(lambda: family(self.wave, self.lane, roots), max(left, TICK))
-        self.reap()
-        return len(ended)
-
-    def finish(self) -> None:
-        if self.fault:
-            note(self.wave, self.lane, fault=self.fault)
-        close_lane(self.wave, self.lane, self.end_leftovers, self.code)
-
-
-def detach(keep: Iterable[int]) -> None:
-    """Leave the caller's session, and drop its descriptors so that nobody waits for this fork."""
-    os.setsid()
-    null = os.open(os.devnull, os.O_RDWR)
-    for standard in (0, 1, 2):
-        os.dup2(null, standard)
-    for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, *keep}:
-        with suppress(OSError):
-            os.close(descriptor)
-
-
-def load_prctl() -> Prctl:
-    import ctypes
-
-    prctl = ctypes.CDLL(None).prctl
-    return lambda option, value: prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
-
-
-def be_supervisor(wave: Wave, lane: Lane, launch: Launch) -> NoReturn:
-    """Run in the fork, and never return into the dispatcher's code."""
-    try:
-        # Taken while the manifest's lock is still inherited, so no reader sees the lane unheld.
-        lock = open_own(wave.path(lane, LOCK), os.O_RDWR)
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        detach(keep=[lock, launch.ready, launch.gate])
-        Supervisor(wave, lane, launch).run()
-        os.close(lock)  # waiters wake now, and not after this process has been torn down
-    except Exception as error:  # nobody can hear a traceback; the next caller adopts the lane
-        note(wave, lane, fault=str(error))
-    finally:
-        os._exit(0)
-
-
-def start_lanes(wave: Wave, staying: bool, tether: int | None) -> None:
-    """Fork the supervisors and wait for each to spawn pi. Unless we are staying, the boots wait for our exit."""
-    import gc
-    import subprocess  # noqa: F401 - imported once here, and not in each fork
-
-    (confirmed, ready), (gate, gate_holder) = os.pipe(), os.pipe()
-    crowded = len(wave.lanes) >= cores() and not staying
-    launch = Launch(ready, gate, HEAD_START if crowded else 0, tether, load_prctl() if LINUX else None)
-    gc.freeze()  # or the collector would write to, and so copy, the pages that the forks share
-    for lane in wave.lanes:
-        try:
-            if not os.fork():
-                be_supervisor(wave, lane, launch)
-        except OSError as error:
-            note(wave, lane, fault=f"cannot fork: {error.strerror}")
-    os.close(ready)
-    os.read(confirmed, 1)  # returns when every supervisor has closed its copy of `ready`
-    if staying:
-        os.close(gate_holder)
-
-
-# ==== Following =======================================================================================================
-
-
-class Follower:
-    """Derives one lane's status again and again, reading only what is new."""
-
-    def __init__(
-        self,
-        wave: Wave,
-        lane: Lane,
-        offset: int = 0,
-        listener: Callable[[Json], None] | None = None,
-        verbatim: bool = False,
-    ) -> None:
-        self.wave, self.lane, self.listener = wave, lane, listener
-        self.scanner = Scanner(wave.path(lane, EVENTS), offset, verbatim)
-        self.progress = Progress()
-        self.text_offset = offset  # the last text is at or after this
-        self.final: Evidence | None = None
-
-    def status(self) -> Status:
-        with refusing(f"read {self.wave.path(self.lane, '.*')}", "they must be plain files of yours"):
-            evidence = self.final or self.gather()
-        self.final = evidence if evidence.record.ended_at else None
-        return derive(self.lane, evidence, time.time())
-
-    def gather(self) -> Evidence:
-        # Liveness comes first: a lane that was dead by then has written all of its events.
-        record, alive = liveness(self.wave, self.lane)
-        self.catch_up()
-        err_tail = read_own(self.wave.path(self.lane, ERR), 1000).decode(errors="replace").strip()
-        return Evidence(self.progress, record, alive, err_tail, self.scanner.modified_at)
-
-    def catch_up(self) -> None:
-        for event in self.scanner.new_events():
-            text = self.progress.text
-            self.progress.absorb(event)
-            if self.progress.text is not text:
-                self.text_offset = self.scanner.offset
-            if self.listener:
-                self.listener(event)
-
-    def last_text(self) -> str:
-        """The last message's text in full, then the fragments of one that never ended."""
-        progress = fold(Scanner(self.scanner.path, self.text_offset, verbatim=True))
-        fragments = "" if self.progress.answered else "".join(progress.fragments)
-        return "\n\n".join(filter(None, [progress.text, fragments]))
-
-
-def liveness(wave: Wave, lane: Lane) -> tuple[Record, bool | None]:
-    held = is_locked(wave.path(lane, LOCK))
-    record = read_record(wave, lane)
-    return record, not record.ended_at if held else orphan_alive(wave, lane, record)
-
-
-def is_live(wave: Wave, lane: Lane) -> bool:
-    return liveness(wave, lane)[1] is not False
-
-
-def follow(wave: Wave, names: Sequence[str] = ()) -> list[Follower]:
-    return [Follower(wave, lane) for lane in select_lanes(wave, names)]
-
-
-def statuses_of(followers: Iterable[Follower]) -> list[Status]:
-    return [follower.status() for follower in followers]
-
-
-def quick_state(wave: Wave, lane: Lane) -> str:
-    """A lane's state from as little as will do: most lanes run, or settled in their last lines."""
-    if is_live(wave, lane):
-        return "running"
-    with suppress(OSError):
-        near_end = max(0, os.path.getsize(wave.path(lane, EVENTS)) - 2000)
-        if Follower(wave, lane, near_end).status().state == "settled":
-            return "settled"
-    return Follower(wave, lane).status().state
-
-
-def stop_orphan(wave: Wave, lane: Lane, record: Record, alive: bool) -> int:
-    """End what a dead supervisor left, and count the leftovers."""
-    pi = [record.pid] if alive and record.pid else []
-
-    def find() -> set[int]:
-        # Where ps must show the mark, pi's rewritten title can hide it. Its start time vouches for it.
-        return family(wave, lane, pi if not LINUX and orphan_alive(wave, lane, record) else [])
-
-    overdue = time.time() >= deadline_of(lane, record)
-    if alive and not record.stop:
-        note(wave, lane, stop="deadline" if overdue else "killed")
-    warned = pi if record.stop or overdue else []  # past the deadline, the guard has sent the one SIGTERM
-    return len(sweep(find, wave.kill_grace_ms / 1000, warned).difference(pi))
-
-
-def adopt(wave: Wave, lane: Lane) -> bool:
-    """Stand in for a supervisor that is gone, and say whether the lane has ended."""
-    with open(wave.path(lane, LOCK), "rb", opener=open_own) as lock:
-        fcntl.flock(lock, fcntl.LOCK_SH)  # this is where a waiter sleeps
-        record = read_record(wave, lane)
-        if record.ended_at:
-            return True
-        alive = orphan_alive(wave, lane, record)
-        due = os.path.lexists(wave.path(lane, KILL)) or time.time() >= deadline_of(lane, record)
-        if alive is None or not is_local(wave) or (alive and not due):
-            return alive is False
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        latest = read_record(wave, lane)  # another caller may have come first
-        if not latest.ended_at:
-            close_lane(wave, lane, lambda: stop_orphan(wave, lane, latest, alive), None)
-        return True
-
-
-def outlast(wave: Wave, lane: Lane) -> None:
-    """Return when the lane has ended and has been swept."""
-    with suppress(FileNotFoundError):  # the lock has been retired
-        while not adopt(wave, lane):
-            time.sleep(1)
-
-
-def ticks(followers: Sequence[Follower], seconds: float, interval: float, needed: int | None = None) -> Iterator[None]:
-    """Yield now and every interval, until time is up or the needed lanes, or all, have ended."""
-    import queue
-    import threading
-
-    def watch(follower: Follower) -> None:
-        try:
-            outlast(follower.wave, follower.lane)
-            endings.put(None)
-        except OSError as error:
-            endings.put(error)
-
-    endings: queue.SimpleQueue[OSError | None] = queue.SimpleQueue()
-    unswept = [each for each in followers if os.path.lexists(each.wave.path(each.lane, LOCK))]
-    missing = len(unswept) - (0 if needed is None else len(followers) - needed)
-    for follower in unswept if missing > 0 else ():
-        threading.Thread(target=watch, args=(follower,), daemon=True).start()
-    end, next_tick = time.monotonic() + seconds, 0.0
-    while missing > 0 and (now := time.monotonic()) < end:
-        if now >= next_tick:
-            next_tick = now + interval
-            yield
-        with suppress(queue.Empty):
-            if error := endings.get(timeout=max(0, min(next_tick, end) - time.monotonic())):
-                raise error
-            missing -= 1
-
-
-def request_kill(wave: Wave, lanes: Iterable[Lane]) -> None:
-    """Ask whoever holds, or next takes, each live lane's lock to end it."""
-    targets = {lane: alive for lane in lanes if (alive := liveness(wave, lane)[1]) is not False}
-    if targets and not is_local(wave):
-        raise Refusal(f"wave {wave.slug} runs on the host {wave.owner.host}; kill it there")
-    if None in targets.values():
-        raise Refusal(f"ps cannot tell which processes are the lane's; run {command('doctor')}")
-    for lane in targets:
-        with refusing(f"write {wave.path(lane, KILL)}"):
-            os.close(open_own(wave.path(lane, KILL), os.O_WRONLY | os.O_CREAT))
-
-
-def await_sweep(followers: Sequence[Follower]) -> None:
-    """Wait for lanes that have ended or were told to, for as long as a sweep can take."""
-    patience = max((each.wave.kill_grace_ms for each in followers), default=0) / 1000 + 15
-    for _ in ticks(followers, patience, patience):
-        pass
-
-
-@contextmanager
-def still_there(wave: Wave, alone: bool = False) -> Iterator[None]:
-    """Lock a wave again after a wait, during which it may have been released."""
-    with open_wave(wave.folder, wave.slug, alone) as current:
-        if current.id != wave.id:
-            raise Refusal(f"wave {wave.slug} was released and its name reused; run the call again")
-        yield
-
-
-# ==== Worktrees =======================================================================================================
-
-
-GIT_SETTINGS = (
-    *("core.hooksPath=/dev/null", "core.fsmonitor=", "core.quotePath=false", "apply.whitespace=nowarn"),
-    *("user.name=pmd", "user.email=pmd@localhost"),
-)
-PATCH_FORM = ("--patch", "--binary", "--full-index")
-# pi writes these when it installs a project's packages. They are no lane's work.
-PI_INSTALLS = [f":(exclude,glob)**/.pi/{source}/.gitignore" for source in ("npm", "git")]
-PI_SETUP = [f".pi/{name}" for name in ("settings.json", "extensions", "mcp.json", "SYSTEM.md", "APPEND_SYSTEM.md")]
-
-
-def try_git(folder: str, *words: str, index: str | None = None, feed: bytes = b"") -> tuple[int, bytes, str]:
-    settings = [word for setting in GIT_SETTINGS for word in ("-c", setting)]
-    environment = without_git_location() | given({"GIT_INDEX_FILE": index})
-    return run(["git", "-C", folder, *settings, *words], environment, feed=feed)
-
-
-def git(folder: str, *words: str, index: str | None = None, feed: bytes = b"") -> str:
-    code, output, complaint = try_git(folder, *words, index=index, feed=feed)
-    if code:
-        raise Refusal(f"git failed in {nearby(folder)}: {one_line(complaint, 300)}")
-    return os.fsdecode(output)
-
-
-def git_line(folder: str, *words: str, index: str | None = None) -> str:
-    return git(folder, *words, index=index).removesuffix("\n")
-
-
-def git_files(folder: str, *words: str) -> list[str]:
-    return git(folder, "--literal-pathspecs", "ls-files", "-z", *words).split("\0")[:-1]
-
-
-@cache
-def repo_root(folder: str) -> str:
-    try:
-        root = git_line(folder, "rev-parse", "--show-toplevel")
-        git(root, "rev-parse", "--verify", "HEAD")
-    except Refusal as refusal:
-        remedy = "--worktree needs a git repository with a commit; make one, or drop --worktree"
-        raise Refusal(f"{remedy} ({refusal})") from refusal
-    return root
-
-
-def nested_repos(root: str) -> list[str]:
-    return [name for name in git_files(root, "--others", "--exclude-standard") if name.endswith("/")]
-
-
-def snapshot(root: str, with_new_files: bool) -> str:
-    """Commit a checkout as it stands, without touching its index, its branch or its files."""
-    import shutil
-    import tempfile
-
-    real_index = os.path.join(root, git_line(root, "rev-parse", "--git-path", "index"))
-    # Git overlooks edits to files that are outside a sparse checkout or are assumed unchanged.
-    overlooked = [entry[2:] for entry in git_files(root, "-v") if entry[0] == "S" or entry[0].islower()]
-    present = b"".join(os.fsencode(name) + b"\0" for name in overlooked if os.path.lexists(f"{root}/{name}"))
-    scope = ["-u"]
-    if with_new_files:
-        scope = ["--all", *PI_INSTALLS, *(f":(exclude,literal){name}" for name in nested_repos(root))]
-    with tempfile.TemporaryDirectory(prefix="pmd-") as scratch:
-        index = f"{scratch}/index"
-        with suppress(FileNotFoundError):
-            shutil.copy2(real_index, index)  # git trusts the cached file times by the index's own
-        for flag in ("--no-skip-worktree", "--no-assume-unchanged") if present else ():
-            git(root, "update-index", flag, "-z", "--stdin", index=index, feed=present)
-        git(root, "-c", "core.sparseCheckout=false", "add", *scope, index=index)
-        tree = git_line(root, "write-tree", index=index)
-    head, head_tree = git_line(root, "rev-parse", "HEAD", "HEAD^{tree}").split()
-    if tree == head_tree:
-        return head
-    return git_line(root, "commit-tree", "--no-gpg-sign", "-p", head, "-m", "Uncommitted edits", tree)
-
-
-def listing(what: str, names: Iterable[str]) -> str:
-    listed = one_line(", ".join(names), 200)
-    return listed and f"{what}: {listed}"
-
-
-def other_files(root: str, *which: str) -> list[str]:
-    return git_files(root, "--others", "--exclude-standard", "--directory", "--no-empty-directory", *which)
-
-
-def left_out(repo: str) -> str:
-    """Says what a new worktree lacks. pi's setup is named even if ignored, since a lane differs without it."""
-    names = [*git_files(repo, "--others", "--directory", "--", *PI_SETUP), *other_files(repo)]
-    return listing("Untracked files were left out of the worktrees", dict.fromkeys(names))
-
-
-def other_tenants(wave: Wave) -> Iterator[tuple[Wave, Lane, Worktree]]:
-    """The other waves' lanes that have a worktree. It takes no lock, since its caller may hold one."""
-    for slug in set(wave_slugs(wave.folder)) - {wave.slug}:
-        with suppress(Refusal, OSError):
-            other = parse_manifest(read_own(f"{wave.folder}/{slug}{MANIFEST}"), wave.folder, slug)
-            yield from ((other, lane, lane.tree) for lane in other.lanes if lane.tree)
-
-
-def handed_over(wave: Wave, tree: Worktree) -> str | None:
-    """The commit of a worktree as the next lane in it found it, if there is such a lane."""
-    later = (other.starts[len(tree.starts) :] for _, _, other in other_tenants(wave) if other.stem == tree.stem)
-    return next(chain.from_iterable(later), None)
-
-
-def is_checkout(path: str) -> bool:
-    """Git runs programs that a repository's config names. A clone can hold a bare repository, but no .git."""
-    return not os.path.islink(path) and os.path.lexists(f"{path}/.git")
-
-
-def checkout_of(wave: Wave, tree: Worktree) -> str:
-    path = wave.tree_path(tree)
-    if not is_checkout(path):
-        raise Refusal(f"{nearby(path)} is no longer a git worktree")
-    return path
-
-
-def uncarried(path: str) -> str:
-    """Says which of a worktree's folders hold files that no patch can carry."""
-    submodules = [entry.partition("\t")[2] for entry in git_files(path, "--stage") if entry.startswith("160000 ")]
-    filled = [name for name in submodules if os.path.isdir(f"{path}/{name}") and os.listdir(f"{path}/{name}")]
-    return listing("no patch can hold these nested repositories", nested_repos(path) + filled)
-
-
-def diff(path: str, old: str, new: str, *form: str) -> str:
-    """As plumbing, diff-tree ignores the user's settings, such as colour and prefixes."""
-    return git(path, "diff-tree", "-r", *(form or PATCH_FORM), old, new)
-
-
-def is_applied(repo: str, patch: str) -> bool:
-    """Whether the user's checkout has all of a patch. In doubt, it does not."""
-
-    def fits(*direction: str) -> bool:
-        code, _, complaint = try_git(repo, "apply", "--check", *direction, feed=os.fsencode(patch))
-        return not code and not complaint  # a file's mode that does not match gets only a warning
-
-    return not patch or (is_checkout(repo) and fits("--reverse") and not fits())
-
-
-def is_merged(tree: Worktree, path: str, commit: str, name: str) -> bool:
-    """Whether a three-way merge of a worktree's edits would leave the user's copy of a file as it is."""
-    import tempfile
-
-    with tempfile.TemporaryDirectory(prefix="pmd-") as scratch, suppress(OSError):
-        old, new = (try_git(path, "cat-file", "--filters", f"{each}:{name}")[1] for each in (tree.starts[0], commit))
-        versions = {"ours": read_own(f"{tree.repo}/{name}"), "old": old, "new": new}
-        for version, data in versions.items():
-            create(f"{scratch}/{version}", [data])
-        conflicts, merged, _ = try_git(path, "merge-file", "--stdout", *(f"{scratch}/{each}" for each in versions))
-        return old != new and (new == versions["ours"] or (not conflicts and merged == versions["ours"]))
-    return False
-
-
-def has_reached(tree: Worktree, path: str, commit: str) -> bool:
-    """Whether the user's checkout has a worktree's work up to a commit, as it is or beside other edits."""
-    changes = partial(diff, path, tree.starts[0], commit)
-    if is_applied(tree.repo, changes()):
-        return True
-    edits = re.findall(r":(\d+) (\d+) \w+ \w+ M\0([^\0]+)\0", changes("-z", "--diff-filter=M"))
-    merged = (old_mode == mode and is_merged(tree, path, commit, name) for old_mode, mode, name in edits)
-    return all(merged) and is_applied(tree.repo, changes(*PATCH_FORM, "--diff-filter=m"))
-
-
-def make_patch(wave: Wave, lane: Lane, tree: Worktree, written: Iterable[str]) -> tuple[str, str, str]:
-    """The worktree's work that the user's checkout may lack, its diffstat, and what is left out of it."""
-    path = checkout_of(wave, tree)
-    files = [os.path.normpath(os.path.join(lane.cwd, name)) for name in written if is_text(name)]
-    inside = [name for name in files if is_inside(name, path)]
-    # What the lane set out to write is its work, even where git ignores it.
-    if inside and (ignored := git_files(path, "--others", "--ignored", "--exclude-standard", "--", *inside)):
-        git(path, "--literal-pathspecs", "add", "--force", "--", *ignored)
-    end = handed_over(wave, tree) or snapshot(path, with_new_files=True)
-    start = next(commit for commit in reversed(tree.starts) if has_reached(tree, path, commit))
-    notes = [
-        uncarried(path),
-        listing("ignored files left out", other_files(path, "--ignored")),
-        "" if start == tree.starts[-1] else "the patch includes that of the lane that it continues",
-    ]
-    diffstat = diff(path, start, end, "--find-renames", "--stat=80", "--stat-count=20")
-    return diff(path, start, end), diffstat.rstrip(), "; ".join(filter(None, notes))
-
-
-def has_unapplied_work(wave: Wave, lane: Lane, tree: Worktree) -> bool:
-    if not os.path.lexists(wave.tree_path(tree)):  # so the patch is the only copy
-        return not is_applied(tree.repo, os.fsdecode(read_own(wave.path(lane, PATCH))))
-    path = checkout_of(wave, tree)
-    if warning := uncarried(path):
-        raise Refusal(f"{warning}; copy them out of {nearby(path)}")
-    return not has_reached(tree, path, snapshot(path, with_new_files=True))
-
-
-def remove_worktree(wave: Wave, tree: Worktree) -> None:
-    import shutil
-
-    path = wave.tree_path(tree)
-    with refusing(f"remove {path}"), suppress(FileNotFoundError):
-        (os.unlink if os.path.islink(path) else shutil.rmtree)(path)
-    if is_checkout(tree.repo):  # it may have moved, or have forgotten the worktree
-        try_git(tree.repo, "worktree", "remove", "--force", "--force", path)
-
-
-def is_inside(path: str, folder: str) -> bool:
-    return (path + "/").startswith(folder.rstrip("/") + "/")
-
-
-# ==== Inputs ==========================================================================================================
-
-MAX_INPUT = 8 * 2**20  # bytes in a brief, a spec or a config
 
 
 def decode_input(data: bytes, name: str) -> str:
@@ -2579,110 +1742,1322 @@ def read_input(path: str) -> str:
         return decode_input(file.read(MAX_INPUT + 1), name)
 
 
-def without_repeats(pairs: list[tuple[str, Any]]) -> Json:
-    for key, times in Counter(key for key, _ in pairs).items():
-        if times > 1:
-            raise ValueError(f"the key {key!r} is given twice")
-    return dict(pairs)
-
-
-def json_number(text: str) -> float:
-    """To JavaScript, which shares the config files, 500.0 is an integer."""
-    return int(number) if (number := float(text)).is_integer() else number
-
-
 def read_json(path: str) -> Any:
-    text = read_input(path)
+    def without_repeats(pairs: list[tuple[str, Any]]) -> Json:
+        if repeated := [key for key, times in Counter(key for key, _ in pairs).items() if times > 1]:
+            raise ValueError(f"the key {repeated[0]!r} is given twice")
+        return dict(pairs)
+
+    def number(text: str) -> float:  # to JavaScript, which shares the config files, 500.0 is an integer
+        return int(value) if (value := float(text)).is_integer() else value
+
+    text = read_input(path) if path == "-" or os.path.exists(path) else ""
     try:
-        return json.loads(text, object_pairs_hook=without_repeats, parse_float=json_number) if text.strip() else {}
+        return json.loads(text, object_pairs_hook=without_repeats, parse_float=number) if text.strip() else {}
     except (ValueError, RecursionError) as error:
         raise Refusal(f"{path} is not valid JSON, which has no comments or trailing commas ({error})") from error
 
 
-def read_settings(path: str, rules: dict[str, Rule], faults: Faults) -> Json:
-    with faults.gather():
-        if os.path.exists(path):
-            return faults.sift(path, read_json(path), rules)
-    return {}
-
-
-def config_files() -> list[str]:
-    return [f"{agent_dir()}/{CONFIG_FILE}", f".pi/{CONFIG_FILE}"]
-
-
-def config_layers(args: argparse.Namespace, faults: Faults) -> dict[str, Json]:
+def config_layers(flags: Json, faults: Faults) -> dict[str, Json]:
     """The settings that each source gives. Later sources win."""
-    user, project = config_files()
-    flags = {
-        "workDir": faults.flag("--work-dir", getattr(args, "work_dir", None), TEXT),
-        "piBin": faults.flag("--pi-bin", getattr(args, "pi_bin", None), TEXT),
-    }
-    return {
-        "default": to_json(Config()),
-        user: read_settings(user, CONFIG_RULES, faults),
-        project: read_settings(project, PROJECT_CONFIG_RULES, faults),
-        "flag": given(flags),
-    }
+    layers = {"default": to_json(Config(worktree_dir=f"{state_dir()}/worktrees"))}
+    for folder, rules in ((agent_dir(), CONFIG_RULES), (f"{project_root()}/.pi", PROJECT_CONFIG_RULES)):
+        with faults.gather():
+            path = nearby(f"{folder}/{CONFIG_FILE}")
+            layers[path] = checked(path, read_json(path), rules)
+    return layers | {"flag": given({key: flags.get(key) for key in ("workDir", "piBin")})}
 
 
-def resolve_config(layers: dict[str, Json], faults: Faults) -> Config:
-    merged = {key: value for layer in layers.values() for key, value in layer.items()}
-    config = Config(**fields_from(merged, Config._fields))
+def load_config(flags: Json, faults: Faults) -> Config:
+    merged = {key: value for layer in config_layers(flags, faults).values() for key, value in layer.items()}
+    config, root = Config(**fields_from(merged, Config._fields)), project_root()
     spelled = os.path.expanduser(config.work_dir)
-    folder = os.path.realpath(spelled)
-    if "workDir" in layers["flag"]:
+    folder = os.path.realpath(spelled if "workDir" in flags else os.path.join(root, spelled))
+    if "workDir" in flags:
         Caller.work_dir = folder
-    elif not spelled.startswith(("/", "..")) and not is_inside(folder, os.getcwd()):
+    elif not spelled.startswith(("/", "..")) and not is_inside(folder, root):
         # A symlink in a cloned repository could otherwise point pmd's writes at any folder.
         faults.append(f"{spelled} leads to {folder}; if that is meant, name it with --work-dir")
-    return config._replace(work_dir=folder)
+    worktree_dir = os.path.realpath(os.path.join(agent_dir(), os.path.expanduser(config.worktree_dir)))
+    return config._replace(work_dir=folder, worktree_dir=worktree_dir)
 
 
-def load_config(args: argparse.Namespace) -> Config:
-    faults = Faults()
-    config = resolve_config(config_layers(args, faults), faults)
-    faults.refuse()
-    return config
-
-
-def load_roles(flags: Json, faults: Faults) -> dict[str, Json]:
-    """The lane options of each role."""
-    path = f"{agent_dir()}/{ROLES_FILE}"
-    roles, presets = read_settings(path, dict.fromkeys(ROLE_DEFAULTS, OBJECT), faults), {}
-    for role in ROLE_DEFAULTS:
-        chosen = faults.sift(f"{path}: {role}", roles.get(role, {}), ROLE_RULES)
-        presets[role] = flags | {"role": role}
-        with faults.gather(path):
-            presets[role] = role_preset(role, chosen, flags) | presets[role]
-    return presets
-
-
-def lane_flags(args: argparse.Namespace, faults: Faults) -> Json:
-    return given({o.key: faults.flag(o.flag, getattr(args, o.key), o.rule) for o in LANE_OPTIONS})
-
-
-def brief_entry(argument: str) -> Json:
-    return {"briefPath": argument[1:]} if argument.startswith("@") and argument != "@" else {"brief": argument}
-
-
-def lane_arguments(arguments: Sequence[str], faults: Faults) -> Iterator[Json]:
-    for argument in arguments:
-        name, equals, brief = argument.partition("=")
-        if equals:
-            yield {"name": name, **brief_entry(brief)}
-        else:
-            faults.append(
-                f"{one_line(argument, 40)!r} is not NAME=BRIEF; name each lane, and quote a brief with spaces"
+def home_of(slug: str, folder: str) -> str:
+    """The work directory that holds a wave: the usual one, or that of another folder in the project."""
+    root = project_root()
+    if Caller.work_dir or not is_inside(folder, root) or os.path.lexists(f"{folder}/{slug}{MANIFEST}"):
+        return folder
+    top = next((each for each in upward(root) if os.path.lexists(f"{each}/.git")), root)
+    waiting = deque([Caller.folder, top])
+    for _ in range(5000 if SLUG.accepts(slug) else 0):  # so that a mistyped name is refused quickly
+        with suppress(OSError, IndexError):
+            place = (parent := waiting.popleft()) + folder.removeprefix(root)
+            if os.path.lexists(f"{place}/{slug}{MANIFEST}") and os.path.realpath(place) == place:
+                return place
+            waiting += (
+                e.path for e in os.scandir(parent) if e.is_dir() and e.name[0] != "." and not CACHES.fullmatch(e.name)
             )
+    return folder
 
 
-def read_spec(path: str, faults: Faults) -> Json:
-    spec = faults.sift(path, read_json(path), SPEC_RULES)
-    lanes = [
-        faults.sift(f"{path}: lane {number}", given(lane) if OBJECT.accepts(lane) else lane, SPEC_LANE_RULES)
-        for number, lane in enumerate(spec.get("lanes", []), 1)
-    ]
-    return spec | {"lanes": lanes}
+def load_role(role: str, flags: Json) -> Json:
+    path = f"{agent_dir()}/{ROLES_FILE}"
+    roles, faults, presets = checked(path, read_json(path), dict.fromkeys(ROLE_DEFAULTS, OBJECT)), Faults(), {}
+    for name in ROLE_DEFAULTS:
+        with faults.gather(path):
+            presets[name] = role_preset(name, checked(name, roles.get(name, {}), ROLE_RULES), flags)
+    faults.refuse()
+    return presets[role]
+
+
+def session_lineage() -> list[str]:
+    """The ids of the calling pi session, and of those that it was forked from."""
+    ids, path = [os.environ.get("PI_SESSION_ID", "")], os.environ.get("PI_SESSION_FILE", "")
+    with suppress(OSError, ValueError):
+        while path and len(ids) < 100:
+            with open(path, "rb") as file:
+                header = parse_line(file.readline(BLOCK))
+            ids, path = [*ids, text_at(header, "id")], text_at(header, "parentSession")
+    return list(filter(None, ids))
+
+
+# ==== Processes =======================================================================================================
+
+LINUX = sys.platform == "linux"  # with /proc and prctl
+MARKER = "PMD_LANE"  # in the environment of all that a lane starts
+STANDBY, BOOT, WORK = range(3)  # what lanes take turns at
+
+
+def run(argv: Sequence[str], env: Json, timeout: float | None = None, feed: bytes = b"") -> tuple[int, bytes, str]:
+    """Run a helper program, and give its exit code, output and complaints."""
+    import subprocess
+
+    try:
+        done = subprocess.run(argv, env=env, input=feed, capture_output=True, timeout=timeout)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return 127, b"", str(error)
+    return done.returncode, done.stdout, done.stderr.decode(errors="replace").strip()
+
+
+def which(program: str) -> str | None:
+    """Like shutil.which, whose import would add a tenth to the time of `status`."""
+    folders = [""] if "/" in program else os.get_exec_path()
+    paths = (os.path.abspath(os.path.join(folder, os.path.expanduser(program))) for folder in folders)
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+
+
+def fork(action: Callable[[], object], on_error: Callable[[str], object], keep: Iterable[int] = ()) -> int:
+    """Run an action in its own session and without our descriptors, so that it neither ends with us nor holds us."""
+    if pid := os.fork():
+        return pid
+    try:
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for standard in (0, 1, 2):
+            os.dup2(os.open(os.devnull, os.O_RDWR), standard)
+        for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, *keep}:
+            with suppress(OSError):
+                os.close(descriptor)
+        action()
+        os._exit(0)
+    except Exception as error:  # nobody could hear a traceback
+        on_error("; ".join(error.args) if isinstance(error, Refusal) else str(error))
+    finally:
+        os._exit(1)
+
+
+def within(seconds: float, block: Callable[[], object]) -> bool:
+    """Whether a call that sleeps on a lock gets it in time."""
+
+    def expire(*_: object) -> None:
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, expire)
+    with suppress(OSError):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, seconds, max(seconds, 0.1))
+            block()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        return True
+    return False
+
+
+def is_locked(path: str, patience: float = 0) -> bool:
+    try:
+        with open(path, "rb", buffering=0, opener=open_own) as file:
+            if patience:
+                return not within(patience, lambda: fcntl.flock(file, fcntl.LOCK_SH))
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+class Turns:
+    """A wave's queues, as locks on the bytes of one empty file. The kernel frees those of a process that dies.
+
+    Each queue has a byte for every place in its line, and then one for every slot. Place 0 is the dispatcher's.
+    """
+
+    def __init__(self, wave: Wave, place: int) -> None:
+        self.descriptor, self.place, self.places = open_own(wave.file(TURNS), os.O_RDWR), place, len(wave.lanes) + 1
+
+    def lock(self, how: int, queue: int, start: int, length: int = 1) -> None:
+        fcntl.lockf(self.descriptor, how, length, queue * 2 * self.places + start)
+
+    def join(self, queue: int) -> None:
+        self.lock(fcntl.LOCK_EX, queue, self.place)
+
+    def await_front(self, queue: int) -> None:
+        for start, length in ((self.place - 1, 1), (0, self.place)):  # the nearest first, so a move wakes only one
+            try:
+                self.lock(fcntl.LOCK_SH, queue, start, length)
+            finally:
+                self.lock(fcntl.LOCK_UN, queue, start, length)
+
+    def take_slot(self, queue: int, slots: int) -> bool:
+        for attempt in range(slots):
+            with suppress(BlockingIOError, PermissionError):
+                self.lock(fcntl.LOCK_EX | fcntl.LOCK_NB, queue, self.places + (self.place + attempt) % slots)
+                self.lock(fcntl.LOCK_UN, queue, self.place)
+                return True
+        return False
+
+    def leave(self, queue: int) -> None:
+        self.lock(fcntl.LOCK_UN, queue, 0, 2 * self.places)
+
+
+class Kin(NamedTuple):
+    parent: int
+    marked: bool | None  # None if its environment is hidden, as macOS does for Apple's own programs
+
+
+def ps(last_column: str, *selection: str) -> dict[int, tuple[int, str]]:
+    """The parent and one more column of each living process. It is empty if ps cannot answer."""
+    columns = [word for name in ("pid", "ppid", "stat", last_column) for word in ("-o", name + "=")]
+    pinned = {"PATH": os.pathsep.join(os.get_exec_path()), "TZ": "UTC0", "LC_ALL": "C"}
+    output = run(["ps", *selection, *columns], pinned, timeout=20)[1].decode(errors="replace")
+    rows = re.findall(r"^ *(\d+) +(\d+) +[^Z ]\S* +(.*?) *$", output, re.MULTILINE)
+    return {int(pid): (int(parent), column) for pid, parent, column in rows}
+
+
+def start_time(pid: int) -> str:
+    """When a process started, or "" if it is dead or ps cannot answer."""
+    return ps("lstart", "-p", str(pid)).get(pid, (0, ""))[1]
+
+
+def kinship(mark: str, only: int | None = None) -> dict[int, Kin]:
+    """For one process or all: its parent, and whether its environment has this NAME=VALUE."""
+    table = {}
+    if not LINUX:  # there pi's title hides its environment, so it is known by that title
+        for pid, (parent, words) in ps("command", "-E", "-ww", *(["-p", str(only)] if only else ["-A"])).items():
+            table[pid] = Kin(parent, mark in words.split() if "PATH=" in words or words.split()[:1] == ["pi"] else None)
+        return table
+    for pid in [only] if only else map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as stat:
+            state, ancestor = stat.read().rpartition(b")")[2].split()[:2]
+            if state != b"Z":
+                table[pid] = Kin(int(ancestor), False)
+                with open(f"/proc/{pid}/environ", "rb") as environment:
+                    table[pid] = Kin(int(ancestor), os.fsencode(mark) in environment.read().split(b"\0"))
+    return table
+
+
+def sweep(wave: Wave, lane: Lane, patience: float, root: Callable[[], int | None], warned: int | None = None) -> int:
+    """End what bears the lane's mark, or descends from that or from a root: one SIGTERM each, then SIGKILL."""
+    seen, kill_at, pause = {warned}, time.monotonic() + patience, 0.002
+    while time.monotonic() < kill_at + 5:  # another user's process, or one stuck in the kernel, is given up on
+        table = kinship(f"{MARKER}={wave.mark(lane)}")
+        family = {pid for pid, kin in table.items() if kin.marked} | (table.keys() & {root() or 0})
+        while children := {pid for pid, kin in table.items() if kin.parent in family} - family:
+            family |= children
+        if not (family := family - {os.getpid()}):
+            break
+        forced = time.monotonic() >= kill_at
+        for pid in family if forced else family - seen:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL if forced else signal.SIGTERM)
+        seen |= family
+        time.sleep(pause := min(pause * 2, 0.1))
+    return len(seen) - 1
+
+
+def become_subreaper() -> bool:
+    """On Linux, become the parent of every orphan below this process."""
+    import ctypes
+
+    return LINUX and not ctypes.CDLL(None).prctl(36, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def pid_space() -> str:
+    return os.readlink("/proc/self/ns/pid") if os.path.islink("/proc/self/ns/pid") else ""
+
+
+def find_owner() -> Owner:
+    """Under pi, the owner is the nearest ancestor that did not inherit the session's id."""
+    session, pid = os.environ.get("PI_SESSION_ID") or None, os.getppid()
+    while session and pid > 1:
+        kin = kinship(f"PI_SESSION_ID={session}", pid).get(pid)
+        if not kin or kin.marked is False:
+            break
+        pid = kin.parent
+    return Owner(pid, os.uname().nodename, time.time(), session, machine_key()[:32], pid_space())
+
+
+def is_someone_elses(owner: Owner) -> bool:
+    """Whether a wave's pi lives, and is neither the caller's nor one that the caller was forked from."""
+    import calendar
+
+    if owner.session_id in (None, *session_lineage()) or (session_lineage() and owner.pid == find_owner().pid):
+        return False
+    started = start_time(owner.pid)
+    return bool(started) and calendar.timegm(time.strptime(started, "%a %b %d %H:%M:%S %Y")) <= owner.started_at + 1
+
+
+# ==== Worktrees =======================================================================================================
+# A worktree is a repository of its own that borrows the user's objects, since linked worktrees share a stash and
+# branches. pmd never works through that repository: it runs the user's, with its own index, on the worktree's files.
+# Each lane has refs there: `result`; `base`, the last commit before it that was applied; and `seen`, for its folder.
+
+OLDEST_GIT = (2, 38)  # for merge-tree --write-tree
+GIT_SETTINGS = (
+    *("core.hooksPath=/dev/null", "core.fsmonitor=", "core.splitIndex=false", "core.untrackedCache=false"),
+    *("index.sparse=false", "core.safecrlf=false", "core.quotePath=false", "merge.directoryRenames=false"),
+    *("user.name=pmd", "user.email=pmd@localhost"),
+)
+GIT_POINTERS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")  # as a git hook has them
+RULE_FILES = ("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD")  # pi takes a folder's first
+PI_INSTALLS = ("-x", "**/.pi/npm/.gitignore", "-x", "**/.pi/git/.gitignore")
+
+
+class Git(NamedTuple):
+    """git in a folder: on a repository that it finds, or on the named one."""
+
+    folder: str
+    repo: str | None = None
+    index_file: str | None = None
+
+    def __call__(self, *words: str, feed: Iterable[str] = (), ok: int = 0) -> str:
+        # Git runs programs that a repository's config names. A clone can hold a bare repository, but no .git.
+        place = {"GIT_DIR": f"{self.repo}/.git", "GIT_WORK_TREE": self.folder} if self.repo else {}
+        inherited = {name: value for name, value in os.environ.items() if name not in GIT_POINTERS}
+        argv = ["git", "-C", self.folder, *chain(*(("-c", setting) for setting in GIT_SETTINGS)), *words]
+        environment = inherited | place | given({"GIT_INDEX_FILE": self.index_file, "LC_ALL": "C"})
+        code, output, complaint = run(argv, environment, feed=b"".join(os.fsencode(each) + b"\0" for each in feed))
+        if code not in (0, ok) or "could not open directory" in complaint:
+            raise Refusal(f"git failed in {nearby(self.folder)}: {one_line(complaint, 300)}")
+        return os.fsdecode(output)
+
+    def line(self, *words: str) -> str:
+        return self(*words).removesuffix("\n")
+
+    def names(self, verb: str, *words: str) -> list[str]:
+        return self("--literal-pathspecs", verb, "-z", *words).split("\0")[:-1]
+
+    def commit(self, tree: str, parent: str = "", message: str = "pmd") -> str:
+        return self.line("commit-tree", "--no-gpg-sign", *(["-p", parent] if parent else []), "-m", message, tree)
+
+    def set_refs(self, refs: dict[str, str]) -> None:
+        self("update-ref", "-z", "--stdin", feed=(f"update {name}\0{commit}\0" for name, commit in refs.items()))
+
+    def path_of(self, name: str) -> str:
+        return self.line("rev-parse", "--path-format=absolute", "--git-path", name)
+
+    @contextmanager
+    def scratch(self, index: str | None = None) -> Iterator[Git]:
+        """The same, with a throwaway index that starts as a copy of another."""
+        import shutil
+        import tempfile
+
+        with tempfile.TemporaryDirectory(prefix="pmd-") as folder:
+            if index and os.path.exists(index):
+                shutil.copy2(index, f"{folder}/index")  # git trusts the cached file times by the index's own
+            yield self._replace(index_file=f"{folder}/index")
+
+    def snapshot(self, new_files: Sequence[str] = ()) -> str:
+        """A tree of the indexed files as they stand, and of these new ones."""
+        # Git overlooks edits to files that are outside a sparse checkout or are assumed unchanged.
+        overlooked = re.findall("\0[Sa-z] ([^\0]+)", "\0" + self("ls-files", "-z", "-v"))
+        present = [name for name in overlooked if os.path.lexists(f"{self.folder}/{name}")]
+        for flag in ("--no-skip-worktree", "--no-assume-unchanged") if present else ():
+            self("update-index", flag, "-z", "--stdin", feed=present)
+        self("-c", "core.sparseCheckout=false", "add", "-u")
+        if new_files:
+            self("update-index", "--add", "--replace", "-z", "--stdin", feed=new_files)
+        return self.line("write-tree")
+
+    def merge(self, base: str, ours: str, theirs: str, name: str = "lane") -> tuple[str, list[str]]:
+        """A three-way merge of trees, and its conflicts."""
+        if base in (ours, theirs) or ours == theirs:
+            return theirs if base == ours else ours, []
+        root = self.commit(base)  # the sides are spelled as `git describe` does, to name them in the markers
+        sides = [
+            f"{label}-0-g{self.commit(tree, root)}" for label, tree in (("checkout", ours), (f"lane-{name}", theirs))
+        ]
+        tree, *conflicts = self("merge-tree", "--write-tree", "--name-only", "--no-messages", "-z", *sides, ok=1).split(
+            "\0"
+        )
+        return tree, list(dict.fromkeys(filter(None, conflicts)))
+
+
+def users_git(tree: Tree) -> Git:
+    return Git(tree.repo, tree.repo)
+
+
+def ref(wave: Wave, lane: Lane, kind: str) -> str:
+    return f"refs/pmd/{wave.id}/{lane.name}/{kind}"
+
+
+def deed(wave: Wave, lane: Lane, tree: Tree) -> str:
+    """The file that makes a worktree a lane's. Renaming it hands the worktree on, to exactly one taker."""
+    return f"{tree.path}.{wave.mark(lane)}"
+
+
+def holds(wave: Wave, lane: Lane, tree: Tree) -> bool:
+    return (
+        os.path.isfile(deed(wave, lane, tree)) and os.path.realpath(tree.path) == tree.path and os.path.isdir(tree.path)
+    )
+
+
+@cache
+def git_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(rb"\d+", run(["git", "--version"], dict(os.environ))[1])[:3]))
+
+
+@cache
+def locate(folder: str) -> tuple[str, str]:
+    """A folder's repository and its path in there, both in git's spelling: the caller's may have the wrong case."""
+    if git_version() < OLDEST_GIT:
+        raise Refusal("--worktree needs git {}.{} or newer; install it, or drop --worktree".format(*OLDEST_GIT))
+    try:
+        root, prefix, *_ = Git(folder)("rev-parse", "--show-toplevel", "--show-prefix", "--verify", "HEAD").split("\n")
+    except Refusal as refusal:
+        remedy = "--worktree needs a git repository with a commit; make one, or drop --worktree"
+        raise Refusal(f"{remedy} ({refusal})") from refusal
+    return root, prefix
+
+
+@cache
+def commit_checkout(repo: str) -> str:
+    """Commit the tracked files as they stand, without touching the index or the branch."""
+    with Git(repo).scratch(Git(repo).path_of("index")) as git:
+        tree, (head, head_tree) = git.snapshot(), git("rev-parse", "HEAD", "HEAD^{tree}").split()
+        return head if tree == head_tree else git.commit(tree, head, "Uncommitted edits")
+
+
+def lacking(repo: str) -> str:
+    """Says what a new worktree will not have."""
+    included = [f"--exclude-from={path}" for path in [f"{repo}/.worktreeinclude"] if os.path.exists(path)]
+    if included:
+        read_input(f"{repo}/.worktreeinclude")  # git would pass over one in another encoding without a word
+    given_anyway = [word for name in (".pi", ".worktreeinclude", *RULE_FILES) for word in ("-x", name)]
+    listings = [included, ["--exclude-standard"]] if included else [[]]
+    others = ("ls-files", "--others", "--directory", "--no-empty-directory", *given_anyway)
+    names = sorted(
+        {name for more in listings for name in Git(repo).names(*others, *more)}, key=lambda n: (n[:-1].count("/"), n)
+    )
+    names = [name for name in names if "/" not in name[:-1] or not CACHES.fullmatch(os.path.basename(name.rstrip("/")))]
+    remedy = "Install with --prepare, name ignored files in .worktreeinclude, or git add"
+    return f"Left out of the worktrees: {listing(names, 20)}. {remedy}." if names else ""
+
+
+def make_worktree(wave: Wave, lane: Lane, tree: Tree) -> None:
+    import shutil
+
+    user, private, start = users_git(tree), f"{tree.path}/.git", read_record(wave, lane).start
+    os.makedirs(os.path.dirname(tree.path), 0o700, exist_ok=True)
+    create(deed(wave, lane, tree))
+    for folder in ("objects/info", "refs", "info"):
+        os.makedirs(f"{private}/{folder}")
+    Git(tree.path, tree.repo, f"{tree.path}.index")("read-tree", "--reset", "-u", start)
+    shutil.copy2(f"{tree.path}.index", f"{private}/index")
+    borrowed = ("shallow", "hooks", "git-crypt", "info/exclude", "info/attributes", "info/sparse-checkout")
+    asked = chain(*(("--git-path", name) for name in ("objects", "config", "config.worktree", *borrowed)))
+    objects, *paths = user.line("rev-parse", "--path-format=absolute", *asked).split("\n")
+    for name, path in zip(borrowed, paths[2:]):
+        path = f"{os.path.dirname(paths[0])}/{name}" if name in ("hooks", "git-crypt") else path
+        with suppress(FileNotFoundError):
+            (shutil.copytree if os.path.isdir(path) else shutil.copy)(path, f"{private}/{name}")
+    lfs, config, more_config = (json.dumps(path, ensure_ascii=False) for path in (objects[:-7] + "lfs", *paths[:2]))
+    files = {
+        "HEAD": start,
+        "objects/info/alternates": objects,
+        "packed-refs": user.line(
+            "for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/remotes", "refs/tags"
+        ),
+        "config": f"[lfs]\nstorage = {lfs}\n[include]\npath = {config}\npath = {more_config}\n[core]\nbare = false\n"
+        f"repositoryFormatVersion = 1\n[extensions]\nobjectFormat = {'sha1' if len(start) == 40 else 'sha256'}",
+    }
+    for name, text in files.items():
+        create(f"{private}/{name}", [os.fsencode(text + "\n")] if text else [])
+    os.makedirs(lane.cwd, exist_ok=True)  # it may hold no tracked file
+    copied = copy_extras(wave, lane, tree)
+    note(wave, lane, seen=user.line("rev-parse", start + "^{tree}"))
+    if copied:
+        overlook(wave, lane, tree)
+
+
+def copy_extras(wave: Wave, lane: Lane, tree: Tree) -> list[str]:
+    """Copy pi's setup and rules, and the ignored files that .worktreeinclude matches."""
+    import shutil
+
+    git, wanted = users_git(tree), f"{tree.repo}/.worktreeinclude"
+    matched = (
+        git.names("ls-files", "--others", "--ignored", f"--exclude-from={wanted}") if os.path.exists(wanted) else []
+    )
+    names = git("check-ignore", "-z", "--stdin", feed=matched, ok=1).split("\0")[:-1] if matched else []
+    setup = [f"{folder}/{name}" for folder in upward(lane.origin) for name in (".pi", *RULE_FILES)]
+    names += git.names("ls-files", "--others", "-x", "**/.pi/work", "--", *setup)
+    names = [name.rstrip("/") for name in dict.fromkeys(names) if not is_inside(f"{tree.repo}/{name}", wave.folder)]
+    for source, copy in (pairs := [(f"{tree.repo}/{name}", f"{tree.path}/{name}") for name in names]):
+        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        if os.path.isdir(source) and not os.path.islink(source):  # a nested repository
+            shutil.copytree(source, copy, symlinks=True)
+        elif not os.path.lexists(copy):
+            shutil.copy2(source, copy, follow_symlinks=False)
+    for source, copy in pairs:
+        if not os.path.exists(copy):  # a relative link that leads out of the repository
+            os.unlink(copy)
+            os.symlink(os.path.realpath(source), copy)
+    return names
+
+
+def survey_folder(tree: Tree, seen: str, since: float, written: Iterable[str] = ()) -> tuple[str, list[str]]:
+    """A git tree of a worktree as it stands, and the files outside that tree that have changed since a time."""
+
+    def is_work(name: str) -> bool:
+        path = f"{tree.path}/{name}"
+        if not os.path.islink(path):
+            return os.path.isfile(path)  # and not a nested repository
+        ends = (name, target := os.path.realpath(path))
+        return not is_inside(target, tree.repo) and not any(CACHES.fullmatch(os.path.basename(end)) for end in ends)
+
+    with Git(tree.path, tree.repo).scratch(f"{tree.path}.index") as git:
+        git("read-tree", "--reset", seen)
+        new = git.names("ls-files", "--others", "--exclude-standard", *PI_INSTALLS)
+        result = git.snapshot(list(filter(is_work, dict.fromkeys([*new, *written]))))
+        submodules = re.findall("\x00160000 [^\t]+\t([^\0]+)", "\0" + git("ls-files", "-z", "--stage"))
+        others = git.names("ls-files", "--others", "--directory") + [name + "/" for name in submodules]
+    changed = {entry: list(zip(range(4), changed_files(f"{tree.path}/{entry}".rstrip("/"), since))) for entry in others}
+    few = {entry: [path.removeprefix(tree.path + "/") for _, path in found] for entry, found in changed.items()}
+    return result, [name for entry, names in few.items() for name in ([entry] if len(names) > 3 else names)]
+
+
+def changed_files(path: str, since: float) -> Iterator[str]:
+    """The files at or below a path that have changed since a time, outside caches and dependencies."""
+    tagged = any(os.path.exists(f"{path}/{tag}") for tag in ("CACHEDIR.TAG", "pyvenv.cfg"))
+    if since == NEVER or tagged or os.path.islink(path) or CACHES.fullmatch(os.path.basename(path)):
+        return
+    if os.path.isdir(path):
+        with refusing(f"list {path}", "make it readable"):
+            names = os.listdir(path)
+        yield from chain.from_iterable(changed_files(f"{path}/{name}", since) for name in names)
+    elif os.path.exists(path) and os.lstat(path).st_ctime >= since:
+        yield path
+
+
+def overlook(wave: Wave, lane: Lane, tree: Tree) -> None:
+    """Take what has changed in a worktree as nobody's work."""
+    git, seen = users_git(tree), survey_folder(tree, read_record(wave, lane).seen, NEVER)[0]
+    git.set_refs({ref(wave, lane, "seen"): git.commit(seen)})
+    note(wave, lane, seen=seen)
+
+
+def seal(wave: Wave, lane: Lane, tree: Tree) -> None:
+    """Take what has changed in a worktree as the lane's work, and commit that as its result."""
+    git, record, written = users_git(tree), read_record(wave, lane), []
+    # What the lane set out to write or to add is its work even where git ignores it, unless the user has such a file.
+    for name in filter(is_text, read_progress(wave, lane).written):
+        path = os.path.realpath(os.path.join(lane.cwd, os.path.expanduser(name.removeprefix("@"))))
+        written += [path.removeprefix(tree.path + "/")] if is_inside(path, tree.path) else []
+    with suppress(Refusal):  # the lane may have broken its repository
+        written += Git(tree.path, tree.path).names("ls-files", "--cached", "--ignored", "--exclude-standard")
+    nested = partial(is_nested, tree.path)
+    written = [name for name in written if not os.path.lexists(f"{tree.repo}/{name}") and not nested(name)]
+    seen, made = survey_folder(tree, record.seen, record.unsealed_since or NEVER, written)
+    work, conflicts = git.merge(record.seen, git.line("rev-parse", (record.result or record.start) + "^{tree}"), seen)
+    if conflicts:  # with what --prepare wrote, so the lane's file is taken whole
+        with git.scratch() as scratch:
+            scratch("read-tree", work)
+            scratch("--literal-pathspecs", "reset", "-q", seen, "--", *conflicts)
+            work = scratch.line("write-tree")
+    result = git.commit(work, record.start, f"{wave.slug}/{lane.name}")
+    git.set_refs({ref(wave, lane, "result"): result, ref(wave, lane, "seen"): git.commit(seen)})
+    if not note(wave, lane, result=result, seen=seen, made=sorted({*record.made, *made})[:1000], unsealed_since=0):
+        raise Refusal("cannot write the lane's record; check the disk's space")
+
+
+def is_nested(root: str, name: str) -> bool:
+    """Whether a file is in a repository within a worktree, or in git's own folder."""
+    folders = [f"{root}/{name[: slash.start()]}" for slash in re.finditer("/", name)]
+    return ".git" in name.split("/") or any(os.path.lexists(f"{folder}/.git") for folder in folders)
+
+
+def merge_checkout(git: Git, base: str, result: str, name: str = "") -> tuple[str, str, list[str], list[str]]:
+    """The checkout's version of what a result changes, the merge of both, its conflicts, and the files both add."""
+    fields = git.names("diff-tree", "-r", "--name-status", base, result)
+    changes = dict(zip(fields[1::2], fields[::2]))
+    paths = {each: f"{git.folder}/{each}" for each in changes}
+    direct = (each for each, path in paths.items() if os.path.realpath(os.path.dirname(path)) == os.path.dirname(path))
+    present = {each for each in direct if os.path.islink(paths[each]) or os.path.isfile(paths[each])}
+    git("read-tree", base)
+    for names, flags in ((changes.keys() - present, ["--force-remove"]), (present, ["--add", "--replace"])):
+        if names:
+            git("update-index", *flags, "-z", "--stdin", feed=sorted(names))
+    ours, (old, new) = git.line("write-tree"), git("rev-parse", base + "^{tree}", result + "^{tree}").split()
+    return ours, *git.merge(old, ours, new, name), [each for each in present if changes[each] == "A"]
+
+
+def last_applied(wave: Wave, lane: Lane, tree: Tree, last: str) -> str:
+    """The latest commit, up to the given one, whose work is in the checkout: by `apply`, or by any other means."""
+    git = users_git(tree)
+    base = git.line("merge-base", ref(wave, lane, "base"), last)
+    for commit in git("rev-list", "--reverse", f"{base}..{last}").split() if base != last else ():
+        with git.scratch() as scratch:
+            ours, merged, conflicts, _ = merge_checkout(scratch, base, commit)
+        base = commit if merged == ours and not conflicts else base
+    return base
+
+
+def is_unapplied(wave: Wave, lane: Lane, record: Record) -> bool:
+    if not lane.tree or not record.result:
+        return bool(lane.tree and record.unsealed_since)
+    return last_applied(wave, lane, lane.tree, record.result) != record.result
+
+
+def swap_in(git: Git, ours: str, merged: str) -> list[str]:
+    """Turn the checkout's files from one tree's into another's: all, or none if some are in the way. Gives those."""
+    import shutil
+
+    fields, stage = git.names("diff-tree", "-r", "--name-status", ours, merged), f"{git.folder}/.pmd-apply"
+    changes = dict(zip(fields[1::2], fields[::2]))
+    shutil.rmtree(stage, ignore_errors=True)
+    with ExitStack() as undo, refusing(f"write {stage}"):
+        os.mkdir(stage)
+        undo.callback(shutil.rmtree, stage)
+        create(f"{stage}/.gitignore", [b"*\n"])
+        for side, tree, absent in (("old", ours, "A"), ("new", merged, "D")):
+            git("read-tree", tree)
+            git(
+                "checkout-index",
+                f"--prefix={stage}/{side}/",
+                "-z",
+                "--stdin",
+                feed=(n for n in changes if changes[n] != absent),
+            )
+        # Removals come last, so that a renamed file is never absent, unless a new file needs their place.
+        added = [name for name in changes if changes[name] == "A"]
+        late = {n for n in changes if changes[n] == "D" and not any(is_inside(n, a) or is_inside(a, n) for a in added)}
+        for name in sorted(changes, key=lambda name: (name in late, changes[name] != "D")):
+            try:
+                swap_file(changes[name], f"{git.folder}/{name}", f"{stage}/old/{name}", f"{stage}/new/{name}", undo)
+            except OSError:
+                return [name]
+        undo.pop_all()
+    shutil.rmtree(stage, ignore_errors=True)
+    return []
+
+
+def swap_file(change: str, path: str, old: str, new: str, undo: ExitStack) -> None:
+    """Add, modify or delete one file, provided that it is byte for byte what the merge took it for."""
+    import shutil
+
+    if os.path.realpath(os.path.dirname(path)) != os.path.dirname(path) or os.path.lexists(path) == (change == "A"):
+        raise FileExistsError
+    if change != "A" and not os.path.islink(old):
+        # A filter may have dropped something of the user's. Line ends that git would convert stay as they are.
+        mine, styles = read_own(path), [(b"", b""), (b"\n", b"\r\n"), (b"\r\n", b"\n")]
+        if not (fitting := [style for style in styles if read_own(old).replace(*style) == mine]):
+            raise FileExistsError
+        if change == "M":
+            mode, flipped = os.stat(new).st_mode, (os.stat(old).st_mode ^ os.stat(new).st_mode) & 0o111
+            replace(new, read_own(new).replace(*fitting[0]), old)
+            os.chmod(new, os.stat(path).st_mode & ~flipped | mode & flipped)
+    if change in "MT":
+        remove(old)
+        shutil.copy2(path, old, follow_symlinks=False)
+    os.renames(*(path, old) if change == "D" else (new, path))
+    undo.callback(os.renames, *(path, old) if change == "A" else (old, path))
+
+
+def land(wave: Wave, lane: Lane, tree: Tree, result: str, allow_conflicts: bool) -> Json:
+    """Merge a result into the checkout, and record that for every lane that shares some of its commits."""
+    base = last_applied(wave, lane, tree, result)
+    with users_git(tree).scratch() as git:
+        ours, merged, conflicts, both_add = merge_checkout(git, base, result, lane.name)
+        touched = git.names("diff-tree", "-r", "--name-only", ours, merged)
+        tracked = users_git(tree).names("ls-files") if both_add else []
+        # Where case does not tell names apart, a file that only changes its case would be taken for two.
+        twins = [n for n in both_add if any(t != n and t.casefold() == n.casefold() for t in touched)]
+        blocked = sorted({*both_add}.intersection([*touched, *conflicts]).difference(tracked).union(twins))
+        if blocked or (conflicts and not allow_conflicts):
+            return {"applied": False, "conflicts": sorted({*conflicts, *blocked})} | given({"blocked": blocked or None})
+        if unmarked := [name for name in conflicts if name not in touched]:  # binary, so the lane's goes beside it
+            git("read-tree", merged)
+            theirs = [f"{entry}~{lane.name}" for entry in git.names("ls-tree", result, "--", *unmarked)]
+            git("update-index", "-z", "--index-info", feed=theirs)
+            merged = git.line("write-tree")
+        if blocked := swap_in(git, ours, merged) if merged != ours else []:
+            return {"applied": False, "conflicts": blocked, "blocked": blocked}
+        for commit in git("rev-list", "--reverse", f"{ref(wave, lane, 'base')}..{result}").split():
+            having = set(git("for-each-ref", "--format=%(refname)", "--contains", commit, "refs/pmd").split())
+            bases = {name.removesuffix("result") + "base" for name in having if name.endswith("/result")}
+            git.set_refs(dict.fromkeys(bases - having, commit))
+    return {"applied": True} | given({"conflicts": conflicts or None})
+
+
+def apply_result(wave: Wave, lane: Lane, tree: Tree, result: str, allow_conflicts: bool) -> Json:
+    """Land a result from a process of its own, which sees the work through even if the caller is killed."""
+
+    def work() -> None:
+        with suppress(OSError):  # one at a time in a checkout, unless its file system locks only files
+            fcntl.flock(os.open(tree.repo, os.O_RDONLY), fcntl.LOCK_EX)
+        tell(land(wave, lane, tree, result, allow_conflicts))
+
+    def tell(outcome: Json) -> None:
+        with open(writer, "w") as pipe:
+            json.dump(outcome, pipe)
+
+    reader, writer = os.pipe()
+    pid = fork(work, lambda error: tell({"error": error}), keep=[writer])
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        outcome = parse_line(pipe.read()) or {"error": "the merge was cut off; run apply again to finish it"}
+    os.waitpid(pid, 0)
+    return {"applied": False} | outcome
+
+
+def losses(wave: Wave, lane: Lane, tree: Tree) -> Iterator[str]:
+    """What releasing a lane would destroy."""
+    record, words = read_record(wave, lane), (wave.slug, lane.name)
+    if is_unapplied(wave, lane, record):
+        yield f"lane {lane.name} has unapplied work; run {command('apply', *words)}"
+    if holds(wave, lane, tree) and record.seen and not record.unsealed_since:
+        seen, made = survey_folder(tree, record.seen, record.ended_at or NEVER)
+        if seen != record.seen:
+            edited = listing(users_git(tree).names("diff-tree", "-r", "--name-only", record.seen, seen))
+            yield f"{tree.path} was edited after its lane ended; move out or undo what changed: {edited}"
+        if made := sorted(name for name in {*record.made, *made} if os.path.lexists(f"{tree.path}/{name}")):
+            yield f"lane {lane.name} made files that no result holds; move them from {tree.path}: {listing(made, 40)}"
+
+
+def remove_worktree(wave: Wave, lane: Lane, tree: Tree) -> None:
+    """Delete a lane's refs, and its folder if it still has the deed."""
+    import shutil
+
+    doomed = deed(wave, lane, tree) + ".gone"
+    with refusing(f"remove {tree.path}"):
+        with suppress(FileNotFoundError):
+            os.rename(deed(wave, lane, tree), doomed)
+        if os.path.isfile(doomed) and os.path.realpath(tree.path) == tree.path:
+            shutil.rmtree(tree.path, ignore_errors=True)
+            if os.path.lexists(tree.path):  # it holds read-only folders, as Go's module cache does
+                run(["chmod", "-R", "u+rwx", tree.path], dict(os.environ))
+                shutil.rmtree(tree.path)
+            with suppress(Refusal):  # format 1 had linked worktrees
+                users_git(tree)("worktree", "remove", "--force", "--force", tree.path) if tree.starts else None
+            for path in (f"{tree.path}.index", f"{tree.path}.index.lock", doomed):
+                remove(path)
+    with suppress(OSError):  # they hold other lanes' worktrees
+        os.rmdir(slot := os.path.dirname(tree.path))
+        os.rmdir(os.path.dirname(slot))
+    if os.path.lexists(f"{tree.repo}/.git"):  # it may have moved
+        names = (ref(wave, lane, kind) for kind in ("base", "result", "seen"))
+        users_git(tree)("update-ref", "-z", "--stdin", feed=(f"delete {name}\0" for name in names))
+
+
+def upgrade_worktrees(folder: str) -> None:
+    """Record what format 1 worked out from other waves: a lane's result is the folder as the next lane found it."""
+    import shutil
+
+    tenants, commits = [], dict[Sequence[str], str]()
+    for slug in wave_slugs(list_folder(folder)):
+        with suppress(Refusal, OSError):
+            wave = parse_manifest(read_own(f"{folder}/{slug}{MANIFEST}"), folder, slug)
+            tenants += [(wave, lane, lane.tree) for lane in wave.lanes if lane.tree and lane.tree.starts]
+
+    def chained(git: Git, starts: Sequence[str]) -> str:
+        if starts not in commits:
+            commits[starts] = git.commit(starts[-1] + "^{tree}", chained(git, starts[:-1])) if starts[1:] else starts[0]
+        return commits[starts]
+
+    for wave, lane, tree in tenants:
+        with suppress(Refusal, OSError):  # then it has no result, and collect and release say so
+            if (record := read_record(wave, lane)).start:
+                continue
+            git, depth = users_git(tree), len(tree.starts)
+            heir = next((t.starts for _, _, t in tenants if t.path == tree.path and len(t.starts) > depth), None)
+            start, result = chained(git, tree.starts), chained(git, (heir or tree.starts)[: depth + 1])
+            git.set_refs({ref(wave, lane, "base"): tree.starts[0], ref(wave, lane, "result"): result})
+            if not heir:
+                shutil.copy2(Git(tree.path, tree.path).path_of("index"), f"{tree.path}.index")
+                replace(deed(wave, lane, tree), b"", wave.path(lane, DRAFT))
+            unsealed = {"seen": git.line("rev-parse", start + "^{tree}"), "unsealed_since": record.started_at or 1}
+            note(wave, lane, start=start, **{"result": result} if heir else unsealed)
+
+
+def has_result(wave: Wave, lane: Lane, tree: Tree) -> Record:
+    """The record of an ended lane, once its result is sealed. That is tried again if it failed at the time."""
+    if tree.starts and not read_record(wave, lane).start:
+        upgrade_worktrees(wave.folder)
+    record = read_record(wave, lane)
+    if (record.unsealed_since and not holds(wave, lane, tree)) or not record.start:
+        raise Refusal(f"lane {lane.name} has no result, and its worktree {tree.path} is gone")
+    if record.unsealed_since:
+        try:
+            seal(wave, lane, tree)
+        except Refusal as refusal:
+            remedy = f"mend that, and run {command('collect', wave.slug, lane.name)}"
+            raise Refusal(f"the result of lane {lane.name} cannot be sealed ({refusal}); {remedy}") from refusal
+    return read_record(wave, lane)
+
+
+# ==== Supervisor ======================================================================================================
+
+TICK = 0.1  # how often the supervisor looks at the wall clock and for a kill request
+LINGER = 3  # how long pi may take to exit by itself once it has settled
+SNAPSHOT_GAP = 10  # between the tool_execution_update lines that are kept
+LONGEST_SEAL = 300  # for which neither the deadline nor a kill interrupts the sealing of a result
+LONGEST_REFRESH = 16  # of a login: ending pi meanwhile would lose the new token
+MAX_LOG = 1 << 20  # bytes of stderr, or of a command's output, beyond which only the end is kept
+HEAD_START = 0.03  # for the caller to take in a dispatch's result before booting lanes fill every core
+# A booting pi waits only 0.2 s for the locks on its settings, which a starved pi can hold for longer.
+BOOTS_AT_ONCE = 4 * (os.cpu_count() or 1)
+MOST_STANDBYS = 4  # pis that are booted ahead of their turn
+LOCKED_OUT = rb"settings\.json: Lock file is already being held|code: 'ELOCKED'"
+REBOOT_PAUSES = (0, 0.25, 0.5, 1, 2, 4, 8)  # together they outlast a stale lock, which pi breaks after 10 s
+# A spawned pi waits here for a line, and so has its pid before it has its turn to boot.
+GATE = ("sh", "-c", 'read -r _ && exec "$@"', "sh")
+
+
+def login_lock() -> str:
+    return os.path.realpath(f"{agent_dir()}/auth.json") + ".lock"
+
+
+def is_spent(wave: Wave) -> bool:
+    """Whether the costs that the guards have entered use up the budget."""
+    costs = re.findall(rb"-?\d[\d.]*(?:e-?\d+)?", read_own(wave.file(SPENT))) if wave.budget else []
+    return sum(map(float, costs)) >= (wave.budget or NEVER)
+
+
+def lane_environment(wave: Wave, lane: Lane) -> Json:
+    """The caller's environment, in which every way into the checkout leads to the lane's worktree instead."""
+    own = {MARKER: wave.mark(lane), **dict.fromkeys(CHILD_FLAGS, "1"), "PWD": lane.cwd}
+    own |= {"PI_CODING_AGENT_DIR": agent_dir()} if os.environ.get("PI_CODING_AGENT_DIR") else {}
+    if not (tree := lane.tree):
+        return dict(os.environ) | own
+    import glob
+
+    moves = {tree.repo: tree.path}
+    for venv in filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX"))):
+        editables = glob.glob(
+            f"{glob.escape(venv)}/lib/*/site-packages/*.pth"
+        )  # wherever it is, it imports the checkout
+        if not is_inside(venv, tree.repo) and any(
+            os.fsencode(tree.repo) in read_own(os.path.realpath(p)) for p in editables
+        ):
+            moves[os.path.realpath(venv)] = f"{tree.path}/.venv"
+
+    def move(entry: str) -> str:
+        real = os.path.realpath(entry) if entry.startswith("/") else ""
+        moved = (new + real.removeprefix(old) for old, new in moves.items() if is_inside(real, old))
+        return next(moved, entry.replace(tree.repo + "/", tree.path + "/"))
+
+    names = [name for name in os.environ if name not in GIT_POINTERS]
+    moved = {name: ":".join(map(move, os.environ[name].split(":"))) for name in names if not name.startswith("PI_")}
+    if (node := which("node")) and move(os.path.dirname(node)) != os.path.dirname(node):  # pi needs it, and only it
+        with suppress(FileExistsError):
+            os.makedirs(links := f"{tree.path}/.git/pmd-bin")
+            os.symlink(node, f"{links}/node")
+        moved["PATH"] = f"{links}:{moved['PATH']}"
+    return {name: os.environ[name] for name in names} | moved | own
+
+
+def pi_argv(wave: Wave, lane: Lane) -> list[str]:
+    argv = [wave.pi_bin, "--mode", "json", "--session", wave.path(lane, SESSION), "-ns", "-e", wave.file(GUARD_FILE)]
+    argv += ["--tools", lane.tools] if lane.tools else ["--no-tools"]
+    argv += ["--model", lane.model] if lane.model else []
+    argv += ["--thinking", lane.thinking] if lane.thinking else []
+    argv += ["-ne"] * lane.no_extensions + ["--no-mcp"] * (not lane.mcp)
+    argv += [] if lane.trusted is None else ["--approve" if lane.trusted else "--no-approve"]
+    if lane.tree and lane.trusted and not lane.no_extensions:
+        # The project's settings may name extensions by a path that leads nowhere from the worktree.
+        settings = parse_line(read_own(os.path.realpath(f"{lane.origin}/.pi/settings.json")).lstrip(b"\xef\xbb\xbf"))
+        lists = [entries for key in ("extensions", "packages") if isinstance(entries := settings.get(key), list)]
+        for entry in filter(is_text, (text_at(entry, "source") or entry for entry in chain(*lists))):
+            theirs, ours = (os.path.normpath(os.path.join(folder, ".pi", entry)) for folder in (lane.origin, lane.cwd))
+            argv += ["-e", theirs] if os.path.exists(theirs) and not os.path.exists(ours) else []
+    return [*argv, "@" + wave.path(lane, BRIEF)]
+
+
+def guard_settings(wave: Wave, lane: Lane) -> Json:
+    instructions, outer_rules = [UNATTENDED, ROLE_INSTRUCTIONS.get(lane.role or "")], []
+    if tree := lane.tree:
+        instructions.append(APART.format(path=tree.path, repo=tree.repo))
+        for folder in (tree.repo[: slash.start()] for slash in re.finditer("/", tree.repo)):
+            outer_rules += [path for name in RULE_FILES if os.path.isfile(path := f"{folder}/{name}")][:1]
+    return to_json(lane._replace(prepare=None, check=None)) | {
+        "tools": [(tool, tool_pattern(tool)) for tool in split_tools(lane.tools)],
+        "tree": tree and to_json(tree),
+        "instructions": " ".join(filter(None, instructions)),
+        "outerRules": outer_rules,
+        "grace": lane.checkpoint_grace_sec * 1000,
+        "budget": wave.budget,
+        "killGraceMs": wave.kill_grace_ms,
+        "supervisor": os.getpid(),
+        "request": CHECKPOINT_REQUEST,
+        "blocked": BLOCKED,
+        "agentDir": agent_dir(),
+        "loginLock": login_lock(),
+        "err": wave.path(lane, ERR),
+        "record": wave.path(lane, RECORD),
+        "spent": wave.file(SPENT),
+    }
+
+
+class Relay:
+    """Copies pi's events to disk and into a Progress, thinning a chatty tool's snapshots."""
+
+    def __init__(self, path: str) -> None:
+        self.file = open(open_own(path, os.O_WRONLY | os.O_APPEND), "ab")  # noqa: SIM115
+        self.scanner, self.progress = Scanner(), Progress()
+        self.held = b""  # the start of a line that is still too short to judge
+        self.keeping: bool | None = None  # for the line in progress
+        self.next_snapshot = 0.0
+
+    def feed(self, chunk: bytes) -> None:
+        kept, pieces, self.held = [], io.BytesIO(self.held + chunk), b""
+        for piece in pieces:
+            if self.keeping is None and TOOL_UPDATE.startswith(piece):
+                self.held = piece
+                break
+            if self.keeping is None:
+                self.keeping = not piece.startswith(TOOL_UPDATE) or time.monotonic() >= self.next_snapshot
+                if self.keeping and piece.startswith(TOOL_UPDATE):
+                    self.next_snapshot = time.monotonic() + SNAPSHOT_GAP
+            kept += [piece] if self.keeping else []
+            self.keeping = None if piece.endswith(b"\n") else self.keeping
+        self.file.write(block := b"".join(kept))
+        self.file.flush()
+        for event in self.scanner.events([block]):
+            self.progress.absorb(event)
+
+
+class Stopped(Exception):
+    """The rest of a lane's steps are not to run."""
+
+
+class Supervisor:
+    """The life of one lane, in a fork of the dispatcher. Each step is one child process, which `finish` watches."""
+
+    def __init__(self, wave: Wave, lane: Lane, tether: int | None) -> None:
+        self.wave, self.lane, self.tether = wave, lane, tether  # the pid of a dispatcher whose end cancels the lane
+        self.note, self.path = partial(note, wave, lane), partial(wave.path, lane)
+        self.turns, self.relay = Turns(wave, wave.lanes.index(lane) + 1), Relay(self.path(EVENTS))
+        self.progress, self.jobs = self.relay.progress, wave.jobs or MAX_LANES
+        self.step, self.stop, self.deadline = "turn", "", time.time() + lane.deadline_sec
+        self.child = self.code = 0
+        self.pipes: dict[str, int] = {}  # pi's stdout, and both ends of its stdin
+        self.cancelled = self.reaps_all = self.has_turn = False
+        self.wakeup, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: setattr(self, "cancelled", True))
+
+    def run(self, ready: int, head_start: float) -> None:
+        wave, lane, is_plain = self.wave, self.lane, not (self.lane.tree or self.lane.prepare)
+        with self.stopping():
+            for queue in (STANDBY, WORK, BOOT) if is_plain else (STANDBY, WORK):
+                self.turns.join(queue)
+            if is_plain and self.turns.place <= self.jobs:
+                self.spawn_pi()
+        os.close(ready)
+        with self.stopping():
+            self.await_turn(STANDBY, self.jobs + min(self.jobs, MOST_STANDBYS))
+            time.sleep(head_start)
+            self.reaps_all = become_subreaper()
+            if not is_plain:
+                self.await_turn(WORK, self.jobs)
+                # A continuation that has its source's folder starts with whatever was edited there since.
+                self.call("worktree", seal if lane.tree and holds(wave, lane, lane.tree) else make_worktree)
+            if lane.prepare:
+                self.run_command("prepare", lane.prepare)
+                self.call("seal", overlook)
+            with self.stopping():
+                self.run_pi()
+            self.call("seal", seal)
+            if lane.check and self.progress.answered and not self.progress.limit:
+                self.run_command("check", lane.check, read_progress(wave, lane, verbatim=True).answer)
+                self.note(checked=True)
+        leftovers = self.sweep()
+        with self.stopping():
+            if self.step in ("prepare", "check"):
+                self.call("seal", overlook)
+        close_lane(wave, lane, self.progress, leftovers)
+
+    @contextmanager
+    def stopping(self) -> Iterator[None]:
+        """Steps that may be cut short. No child outlives them then."""
+        try:
+            yield
+        except (Stopped, OSError, Refusal) as error:
+            if not isinstance(error, Stopped):
+                self.stop = self.stop or "fault"
+                self.note(fault=str(error))
+            self.finish()
+
+    def await_turn(self, queue: int, slots: int) -> None:
+        """Wait in line and then for a slot. The deadline stands still meanwhile."""
+        left, self.deadline, patience = self.deadline - time.time(), NEVER, max(TICK, len(self.wave.lanes) / 500)
+        self.begin("turn")
+        self.turns.join(queue)
+        while not within(patience, lambda: self.turns.await_front(queue)):
+            self.tick(0.001)
+            self.insist()
+        while not self.turns.take_slot(queue, min(slots, len(self.wave.lanes))):
+            self.tick(0.02 + slots / 5000)
+            self.insist()
+        self.deadline, self.has_turn = time.time() + left, self.has_turn or queue == WORK
+        if is_spent(self.wave):
+            self.halt("budget")
+
+    def reason_to_stop(self) -> str:
+        cancelled = self.cancelled or self.tether not in (None, os.getppid()) or os.path.lexists(self.path(KILL))
+        deleted = not os.fstat(self.turns.descriptor).st_nlink
+        return self.stop or ("killed" if cancelled or deleted else "deadline" if time.time() >= self.deadline else "")
+
+    def halt(self, reason: str, **facts: object) -> NoReturn:
+        self.stop = reason
+        self.note(stop=reason, **facts)
+        raise Stopped
+
+    def insist(self) -> None:
+        if reason := self.reason_to_stop():
+            self.halt(reason)
+
+    def begin(self, step: str, **facts: object) -> None:
+        """Record the start of a step. Only a seal goes ahead when the lane must stop."""
+        if step != "seal":
+            self.insist()
+        facts |= {} if self.deadline == NEVER else {"started_at": self.deadline - self.lane.deadline_sec}
+        if not (step == self.step == "turn" or self.note(step=step, step_at=time.time(), **facts)):
+            self.halt("fault", fault="cannot write the lane's record")
+        self.step = step
+
+    def spawn(self, words: Sequence[str], log: str, env: Json, **streams: Any) -> None:
+        """Start a shell: bash if there is one, since dash drops the variables whose names it cannot spell."""
+        import subprocess
+
+        with open(open_own(self.path(log), os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC), "ab") as file:
+            options: Json = {"stdout": file, "stderr": file, "env": lane_environment(self.wave, self.lane) | env}
+            options |= {"executable": which("bash") or "/bin/sh", "cwd": self.lane.cwd, **streams}
+            self.process = subprocess.Popen(words, start_new_session=True, **options)
+        self.child = self.process.pid
+
+    def spawn_pi(self) -> None:
+        (stdin, feed), (output, stdout) = os.pipe(), os.pipe()
+        self.pipes = {"stdin": stdin, "feed": feed, "output": output}
+        settings = {"PMD_GUARD": json.dumps(guard_settings(self.wave, self.lane))}
+        # pi holds this lock for as long as it lives, which shows in any PID namespace and without ps.
+        with open(self.path(BRIEF), "r+b", opener=open_own) as witness, open(stdout, "wb"):
+            within(TICK, lambda: fcntl.flock(witness, fcntl.LOCK_EX))
+            argv = [*GATE, *pi_argv(self.wave, self.lane)]
+            self.spawn(argv, ERR, settings, stdin=stdin, stdout=stdout, pass_fds=[witness.fileno()])
+        if not self.note(pid=self.child, lstart=""):
+            self.halt("fault", fault="cannot write the lane's record")
+
+    def run_pi(self) -> None:
+        """Boot pi, and give it its turn: once it has booted, it does nothing until its stdin is closed."""
+        progress, history = self.progress, os.path.getsize(self.path(SESSION))
+        for pause in REBOOT_PAUSES:
+            retry_at = time.monotonic() + pause
+            while time.monotonic() < retry_at and not self.reason_to_stop():
+                self.tick(TICK)
+            self.await_turn(BOOT, min(BOOTS_AT_ONCE, self.jobs))
+            if not self.pipes:
+                self.spawn_pi()
+            os.write(self.pipes["feed"], b"\n\n")  # one line opens the gate, and pi reads the other when it has booted
+            self.pipes["probe"] = self.pipes.pop("stdin")
+            self.note(lstart=start_time(self.process.pid))
+            if not self.has_turn:
+                self.await_turn(WORK, self.jobs)
+            self.begin("pi", unsealed_since=time.time() * bool(self.lane.tree))
+            os.close(self.pipes.pop("feed"))
+            self.finish()
+            self.note(code=self.code)
+            if self.stop or progress.briefed or progress.turns or not re.search(LOCKED_OUT, read_own(self.path(ERR))):
+                return
+            os.truncate(self.path(SESSION), history)  # pi would resume it with the model of the boot that failed
+            progress.started, progress.guard = False, {}
+        self.halt("fault", fault=f"pi's settings stay locked; remove the *.json.lock folder in {agent_dir()} or .pi")
+
+    def run_command(self, step: str, line: str, feed: str = "") -> None:
+        self.begin(step)
+        create(self.path(DRAFT), [feed.encode(errors="replace")])
+        with open(self.path(DRAFT), "rb") as stdin:
+            remove(self.path(DRAFT))
+            self.spawn(["bash", "-c", line], OUTPUT, {}, stdin=stdin)
+        self.finish()
+        if self.code or self.stop:
+            output = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", read_own(self.path(OUTPUT), -4000).decode(errors="replace"))
+            self.halt(self.stop or step, fault=f"exited with {self.code}", output=output)
+
+    def call(self, step: str, action: Callable[[Wave, Lane, Tree], None]) -> None:
+        """Work on the worktree, if there is one, in a fork, so that it can be ended like any other step."""
+        if self.lane.tree:
+            self.begin(step)
+            os.environ[MARKER] = self.wave.mark(self.lane)
+            self.child = fork(partial(action, self.wave, self.lane, self.lane.tree), lambda why: self.note(fault=why))
+            self.finish(shield=LONGEST_SEAL if step == "seal" else 0)
+            if self.code:
+                self.halt(self.stop or "fault")
+
+    def finish(self, shield: float = 0) -> None:
+        """Wait for the child. If the lane must stop, it gets one SIGTERM, and SIGKILL after the grace."""
+        send, kill_at, linger_until = os.kill if self.pipes else os.killpg, NEVER, NEVER
+        shielded_until = time.monotonic() + shield
+        while self.child:
+            now, reason = time.monotonic(), self.reason_to_stop()
+            idle = self.step == "pi" and (self.progress.guard.get("refused") or self.progress.doing == "shutting down")
+            linger_until = min(linger_until, now + LINGER) if idle else NEVER
+            with suppress(ProcessLookupError, PermissionError):  # it is our own unreaped child, so no other's pid
+                if kill_at == NEVER and now >= shielded_until and (reason or now >= linger_until):
+                    kill_at, self.stop = now + self.wave.kill_grace_ms / 1000, reason
+                    self.note(stop=reason)
+                    send(self.child, signal.SIGTERM)
+                elif now >= kill_at and now >= kill_at + LONGEST_REFRESH * os.path.exists(login_lock()):
+                    send(self.child, signal.SIGKILL)
+            self.tick(TICK)
+        for _ in range(64):  # all that a pipe can hold; a leftover might write to it for ever
+            if not self.tick(0):
+                break
+        while self.pipes:
+            os.close(self.pipes.popitem()[1])
+
+    def tick(self, seconds: float) -> bool:
+        """Sleep until the child speaks or dies, do the chores, and say whether it did."""
+        sources = select.select([self.wakeup, *filter(None, [self.pipes.get("output")])], [], [], seconds)[0]
+        for source in sources:
+            chunk = os.read(source, 1 << 16)
+            if source == self.wakeup:
+                self.reap()
+            elif not chunk:
+                os.close(self.pipes.pop("output"))
+            elif self.stop != "fault" and (fault := self.copy_events(chunk)):
+                self.stop = "fault"
+                self.note(stop="fault", fault=fault)
+        probe = self.pipes.get("probe")
+        if probe and (self.progress.started or not self.child or not select.select([probe], [], [], 0)[0]):
+            os.close(self.pipes.pop("probe"))
+            self.turns.leave(BOOT)
+        with suppress(OSError):
+            if os.path.getsize(log := self.path(OUTPUT if self.step in ("prepare", "check") else ERR)) > MAX_LOG:
+                tail = read_own(log, -BLOCK)
+                with open(log, "wb", opener=open_own) as file:
+                    file.write(tail)
+        return bool(sources)
+
+    def copy_events(self, chunk: bytes) -> str:
+        """Take in some of pi's output, and say why the lane cannot go on, if so."""
+        try:
+            self.relay.feed(chunk)
+        except OSError as error:
+            return f"cannot write the lane's events: {error.strerror}"
+        limited = self.lane.max_turns or self.lane.max_cost or self.lane.tree or self.wave.budget
+        unguarded = limited and self.progress.briefed and not self.progress.guard
+        return "pi started without pmd's guard, so its limits would not hold" if unguarded else ""
+
+    def reap(self) -> bool:
+        """Collect the children that have died, and say whether any remain."""
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self.child:
+                    self.child, self.code = 0, os.waitstatus_to_exitcode(ended[1])
+            return True
+        return False
+
+    def sweep(self) -> int:
+        spared = self.lane.keep_background and self.progress.answered and not (self.stop or self.progress.limit)
+        if spared or (self.reaps_all and not self.reap()):  # a subreaper without children has no descendants
+            return 0
+        return sweep(self.wave, self.lane, self.wave.kill_grace_ms / 1000, lambda: os.getpid() * self.reaps_all)
+
+
+def close_lane(wave: Wave, lane: Lane, progress: Progress, leftovers: int) -> None:
+    """Leave the lane's bill for the host extension, record the end, and retire the lock, which the caller holds."""
+    usage, (provider, _, model) = progress.usage, progress.model.partition("/")
+    cost = dict.fromkeys(("input", "output", "cacheRead", "cacheWrite"), 0) | {"total": usage.cost}
+    bill = {"kind": "subagent", "provider": provider, "model": model, "note": f"{wave.slug}/{lane.name}"}
+    if any(usage) and re.fullmatch(r"[\w-]+", wave.owner.session_id or ""):
+        with suppress(Refusal):  # only the host extension makes that folder
+            data = json.dumps(bill | {"usage": to_json(usage) | {"totalTokens": sum(usage[:4]), "cost": cost}})
+            create(f"{state_dir()}/bills/{wave.owner.session_id}.{wave.mark(lane)}", [data.encode()])
+    note(wave, lane, leftovers=leftovers, ended_at=time.time())
+    if wave.owner.pid_space in ("", pid_space()):  # or its processes were out of sight, and are still to be swept
+        with suppress(Refusal):
+            remove(wave.path(lane, LOCK))
+
+
+def start_lanes(wave: Wave, staying: bool, tether: int | None) -> int:
+    """Fork the supervisors, and wait until each is in line. They go on when the descriptor given here is closed."""
+    import gc
+    import subprocess  # noqa: F401 - imported once here, and not in each fork
+
+    def supervise(lane: Lane) -> None:
+        lock = open_own(wave.path(lane, LOCK), os.O_RDWR)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        crowded = len(wave.lanes) >= (os.cpu_count() or 1) and not staying
+        Supervisor(wave, lane, tether).run(ready, HEAD_START * crowded)
+        os.close(lock)  # waiters wake now, and not after this process has been torn down
+
+    def blame(lane: Lane, fault: str) -> None:
+        note(wave, lane, fault=fault)
+
+    (confirmed, ready), turns = os.pipe(), Turns(wave, 0)
+    turns.join(STANDBY)
+    gc.freeze()  # or the collector would write to, and so copy, the pages that the forks share
+    for lane in wave.lanes:
+        try:
+            fork(partial(supervise, lane), partial(blame, lane), keep=[ready])
+        except OSError as error:
+            blame(lane, f"cannot fork: {error.strerror}")
+    os.close(ready)
+    os.read(confirmed, 1)  # returns when every supervisor has closed its copy of `ready`
+    return turns.descriptor
+
+
+def pi_lives(wave: Wave, lane: Lane, record: Record) -> bool:
+    return is_locked(wave.path(lane, BRIEF)) or bool(record.lstart and start_time(record.pid or 0) == record.lstart)
+
+
+def liveness(wave: Wave, lane: Lane) -> tuple[Record, bool]:
+    held = is_locked(wave.path(lane, LOCK))
+    record = read_record(wave, lane)
+    if held or record.ended_at:
+        return record, not record.ended_at
+    if not is_local(wave):  # that host's locks may not show here, so its deadline must speak for a lane
+        return record, time.time() < (record.started_at or wave.owner.started_at) + lane.deadline_sec + 60
+    return record, pi_lives(wave, lane, record)
+
+
+def adopt(wave: Wave, lane: Lane) -> None:
+    """Take the last steps for a supervisor that died. Its pi ends by itself, unless it is stuck."""
+    record, grace = read_record(wave, lane), wave.kill_grace_ms / 1000
+    if not record.ended_at and not record.stop and os.path.lexists(wave.path(lane, KILL)):
+        note(wave, lane, stop="killed" * pi_lives(wave, lane, record))
+
+    def pi() -> int | None:  # a forged record cannot hold the lock
+        return (
+            record.pid if is_locked(wave.path(lane, BRIEF)) and start_time(record.pid or 0) == record.lstart else None
+        )
+
+    # The guard sends pi its one SIGTERM, though not in format 1.
+    leftovers = sweep(wave, lane, grace + LONGEST_REFRESH * os.path.exists(login_lock()), pi, record.pid)
+    if is_locked(wave.path(lane, BRIEF), patience=grace + 1):
+        return  # it is out of our sight, so its end is not ours to record
+    if lane.tree and record.step and record.unsealed_since:
+        with suppress(Refusal):  # collect tries again, and says why not
+            seal(wave, lane, lane.tree)
+    close_lane(wave, lane, Progress() if record.ended_at else read_progress(wave, lane), leftovers)
+
+
+class Follower:
+    """Derives one lane's status again and again, reading only what is new."""
+
+    def __init__(self, wave: Wave, lane: Lane, verbatim: bool = False, offset: int = 0) -> None:
+        self.wave, self.lane, self.offset = wave, lane, offset
+        self.scanner, self.progress = Scanner(verbatim), Progress()
+        self.listener: Callable[[Json], None] = lambda _: None
+        self.adopted = False
+
+    def status(self) -> Status:
+        wave, lane, now = self.wave, self.lane, time.time()
+        with refusing(f"read {wave.path(lane, '.*')}", "they must be plain files of yours"):
+            record, alive = liveness(wave, lane)  # first: a lane that was dead by then has written all of its events
+            self.catch_up()
+            err_tail, age = read_own(wave.path(lane, ERR), -1000).decode(errors="replace").strip(), None
+            with suppress(FileNotFoundError):
+                age = round(max(0, now - os.path.getmtime(wave.path(lane, EVENTS))), 1) if self.offset else None
+        return derive(Status(lane, self.progress, record, alive, err_tail, age, now))
+
+    def catch_up(self) -> None:
+        def blocks() -> Iterator[bytes]:
+            for block in read_blocks(self.wave.path(self.lane, EVENTS), self.offset):
+                self.offset += len(block)
+                yield block
+
+        for event in self.scanner.events(blocks()):
+            self.progress.absorb(event)
+            self.listener(event)
+
+    def is_over(self, patience: float = 0) -> bool:
+        """Whether the lane has ended and has been swept. If its supervisor is gone, this starts a stand-in, once."""
+        wave, lane, path = self.wave, self.lane, self.wave.path(self.lane, LOCK)
+        if is_locked(path, patience):
+            return False
+        if not self.adopted and is_local(wave):
+            with suppress(OSError), open(path, "r+b", opener=open_own) as lock:
+                self.adopted = within(TICK, lambda: fcntl.flock(lock, fcntl.LOCK_EX))
+                if self.adopted and os.fstat(lock.fileno()).st_nlink:
+                    fork(lambda: adopt(wave, lane), lambda _: None, keep=[lock.fileno()])
+                return False
+        if alive := os.path.lexists(path) and liveness(wave, lane)[1]:
+            time.sleep(patience)
+        return not alive
+
+
+def ticks(followers: Sequence[Follower], seconds: float, interval: float, needed: int = MAX_LANES) -> Iterator[None]:
+    """Yield now and every interval, until time is up or the needed lanes, or all, have ended."""
+    end, next_tick, pending = time.monotonic() + seconds, 0.0, list(followers)
+    spare = max(0, len(followers) - needed)
+    while len(pending := [each for each in pending if not each.is_over()]) > spare and (now := time.monotonic()) < end:
+        if now >= next_tick:
+            next_tick = now + interval
+            yield
+        # Sleeping on one lock takes no thread and one descriptor. If any lane will do, the others are looked at often.
+        pause = 0.02 + len(pending) / 2000 if spare and len(pending) > 1 else 1
+        pending[0].is_over(max(0.001, min(pause, next_tick - now, end - now)))
+
+
+def await_sweep(followers: Sequence[Follower]) -> None:
+    """Wait for lanes that have ended or were told to, for as long as that can take."""
+    patience = max((each.wave.kill_grace_ms for each in followers), default=0) / 500 + LONGEST_REFRESH + 10
+    deque(ticks(followers, patience, patience), maxlen=0)
+
+
+def await_unsupervised(followers: Sequence[Follower]) -> None:
+    """Wait for the sweep of the lanes that have ended or have lost their supervisor."""
+    locks = [(each, each.wave.path(each.lane, LOCK)) for each in followers if is_local(each.wave)]
+    await_sweep([each for each, lock in locks if not is_locked(lock) or read_record(each.wave, each.lane).ended_at])
+
+
+# ==== Dispatching =====================================================================================================
+
+MAX_BRIEFS = 100 * 2**20  # characters in all of a wave's briefs
+
+
+class Order(NamedTuple):
+    """A lane, with what it takes to start it."""
+
+    lane: Lane
+    brief: str
+    history: str | None = None  # a session file
+    source: tuple[Wave, Lane] | None = None  # the lane whose worktree it carries on
+    notice: str = ""
+
+
+def warn(*messages: str) -> None:
+    with suppress(OSError):
+        write(sys.stderr, "".join(f"pmd: {message}\n" for message in messages if message))
+
+
+def write(stream: TextIO, text: str) -> None:
+    stream.write(printable(text))
+    stream.flush()
 
 
 def read_brief(entry: Json) -> str:
@@ -2700,154 +3075,273 @@ def read_brief(entry: Json) -> str:
     return "\n" + text if text.startswith(("GIF8", "RIFF")) else text  # or pi would take it for an image
 
 
-# ==== Dispatching =====================================================================================================
+@cache
+def source_wave(folder: str, slug: str) -> Wave:
+    with open_wave(home_of(slug, folder), slug) as wave:
+        return wave
 
 
-class Order(NamedTuple):
-    """A lane, with what it takes to start it."""
-
-    lane: Lane
-    brief: str
-    history: str | None  # a session file
-
-
-def find_history(source: str, folder: str) -> tuple[str, str | None]:
-    """The session file behind --from, and the folder where its lane ran."""
-    path, cwd = os.path.realpath(os.path.expanduser(source)), None
+def find_history(source: str, folder: str) -> tuple[str, tuple[Wave, Lane] | None]:
+    """The session file behind --from, and its lane."""
+    path, origin = os.path.realpath(os.path.expanduser(source)), None
     running = is_locked(path.removesuffix(SESSION) + LOCK)
     if re.fullmatch(f"{KEBAB}/{KEBAB}", source) and not os.path.isfile(path):
-        slug, name = source.split("/")
-        with open_wave(folder, slug) as wave:
-            lane = select_lanes(wave, [name])[0]
-            path, cwd = wave.path(lane, SESSION), lane.cwd
-            running = is_live(wave, lane)
+        wave = source_wave(folder, source.split("/")[0])
+        origin = wave, select_lanes(wave, source.split("/")[1:])[0]
+        await_unsupervised([Follower(*origin)])
+        path, running = wave.path(origin[1], SESSION), liveness(*origin)[1]
     if running:
         raise Refusal(f"--from {source} is still running; wait for it, or kill it first")
     remedy = "--from takes WAVE/LANE or a pi session file"
     with refusing(f"read {path}", remedy), open(path, "rb", opener=open_own) as file:
         if parse_line(file.readline(BLOCK)).get("type") != "session":
             raise Refusal(f"{path} holds no session; {remedy}")
-    return path, cwd
+    return path, origin
 
 
 def copy_history(path: str, cwd: str) -> Iterator[bytes]:
-    """A session's lines under a new header, since pi runs in the folder that the header names."""
+    """A session, to run in another folder. It keeps its id, which is the key of the provider's prompt cache."""
     with open(path, "rb") as file:
-        header = parse_line(file.readline()) | {"id": os.urandom(16).hex(), "cwd": cwd}
-        yield json.dumps(header).encode() + b"\n"
-        for line in file:
-            yield line if line.endswith(b"\n") else line + b"\n"
+        yield (block := json.dumps(parse_line(file.readline()) | {"cwd": cwd}).encode() + b"\n")
+        while more := file.read(BLOCK):
+            yield (block := more)
+    yield b"" if block.endswith(b"\n") else b"\n"
 
 
-def plan_order(entry: Json, config: Config, faults: Faults) -> Order:
-    name = entry.get("name", "")
-    faults.check("a lane's name", name, SLUG)
-    where, brief, history = f"lane {name}", "", None
-    if "from" in entry:
-        with faults.gather(where):
-            history, cwd = find_history(entry["from"], config.work_dir)
-            entry = given({"cwd": cwd}) | entry
-    lane = plan_lane(entry | {"name": name}, config)
-    lane = lane._replace(cwd=os.path.realpath(os.path.expanduser(lane.cwd)))
-    faults.extend(f"{where}: {fault}" for fault in lane_faults(lane))
-    with faults.gather(where):
+def decide_trust(lane: Lane) -> bool | None:
+    """What to tell pi of the project's setup. It reads that only from its own folder, and drops it without a word."""
+    folder = lane.origin
+    homes = [each for each in upward(folder) if any(os.path.exists(f"{each}/{name}") for name in PI_SETUP)]
+    if not homes:
+        return lane.approve
+    word, _, parent = os.environ.get("PMD_TRUST", "").partition(":")  # from the host extension
+    home = parent if parent in homes and word == "yes" and lane.approve is None else homes[0]
+    told = lane.approve if lane.approve is not None or parent not in (folder, home) else word == "yes"
+    decision = told
+    if told is None:
+        saved, default = (read_json(f"{agent_dir()}/{name}.json") for name in ("trust", "settings"))
+        above = (dig(saved, home[: slash.start()] or "/") for slash in reversed(list(re.finditer("/|$", home))))
+        usual = {"always": True, "never": False}.get(text_at(default, "defaultProjectTrust"))
+        decision = next((each for each in above if isinstance(each, bool)), usual)
+    if decision is not False and home != folder:
+        flags = shlex.join(["--cwd", home, *["--approve"] * (not decision)])
+        remedy = f"give {flags} to run with it, or --no-approve to run without"
+        raise Refusal(f"pi would not load the setup in {home}/.pi from {folder}; {remedy}")
+    if decision is None:
+        remedy = "give --approve to run with it, or --no-approve to run without"
+        raise Refusal(f"you have not told pi whether to trust the setup in {home}/.pi; {remedy}")
+    return decision if told is not None or lane.tree else None  # pi knows a saved decision, but not for a worktree
+
+
+def plan_order(entry: Json, wave: Wave, config: Config) -> Order:
+    faults, brief, history, source = Faults(), "", None, None
+    with faults.gather():
+        check("its name", entry.get("name", ""), SLUG)
+    with faults.gather():
         brief = read_brief(entry)
     with faults.gather():
-        lane = inherit_model(lane, dict(os.environ))
-    if not os.path.isdir(lane.cwd):
-        faults.append(f"{where}: {lane.cwd} is not a folder; give one with --cwd")
-    return Order(lane, brief, history)
+        history, source = find_history(entry["from"], config.work_dir) if "from" in entry else (None, None)
+    had = split_tools(source[1].tools) if source else []
+    if source:  # its role and its model are part of the prompt that the provider has cached
+        before, model = source[1], source[1].proven_model and "model" not in entry
+        entry = (
+            given({"cwd": before.cwd, "role": before.role})
+            | ({"model": before.model, "provenModel": True} if model else {})
+            | entry
+        )
+    with faults.gather():
+        lane = plan_lane({"name": ""} | entry, config, dict(os.environ))
+        lane = lane._replace(cwd=os.path.realpath(os.path.expanduser(lane.cwd)))
+        faults.extend(lane_faults(lane))
+        tree = source and source[1].tree
+        source = source if tree and is_inside(lane.cwd, tree.path) else None
+        if not source and not os.path.isdir(lane.cwd):
+            raise Refusal(f"{lane.cwd} is not a folder; give one with --cwd")
+        if source or lane.worktree:
+            repo, prefix = (tree.repo, lane.cwd.removeprefix(tree.path)) if tree and source else locate(lane.cwd)
+            if is_inside(config.worktree_dir, repo):
+                raise Refusal(
+                    f"{config.worktree_dir} is inside the repository; set worktreeDir in {agent_dir()}/{CONFIG_FILE}"
+                )
+            path = f"{config.worktree_dir}/{wave.slug}-{wave.id}/{lane.name}/{os.path.basename(repo) or 'root'}"
+            lane = lane._replace(tree=Tree(repo, path), cwd=os.path.normpath(f"{path}/{prefix}"))
+        lane = lane._replace(trusted=decide_trust(lane))
+    faults.refuse()
+    lost = [tool for tool in had if tool not in split_tools(lane.tools)]
+    return Order(
+        lane, brief, history, source, f"{lane.from_} also had the tools {','.join(lost)}; see --tools" * bool(lost)
+    )
+
+
+def free_name(slug: str, folder: str) -> str:
+    stem, names = re.sub(r"-\d{1,3}$", "", slug)[:58].rstrip("-"), list_folder(folder)
+    candidates = (f"{stem}-{number}" for number in range(2, 10**5))
+    return next(each for each in candidates if not any(name.startswith((each + "-", each + ".")) for name in names))
 
 
 def clashes(wave: Wave) -> Iterator[str]:
     for name, times in Counter(lane.name for lane in wave.lanes).items():
         if times > 1:
             yield f"lane {name} is given twice; rename one"
-    if os.path.lexists(wave.manifest):
-        yield f"wave {wave.slug} is in use; choose another name, or run {command('release', wave.slug)}"
-        return
-    suffixes = (*LANE_FILES, ARTIFACT, PATCH, WORKTREE)
-    paths = [wave.guard, *(wave.path(lane, suffix) for lane in wave.lanes for suffix in suffixes)]
-    if taken := [path for path in paths if os.path.lexists(path)]:
-        yield f"{', '.join(taken[:3])} would be overwritten; rename the wave or lane, or move them"
+    paths = [wave.path(lane, suffix) for lane in wave.lanes for suffix in (*LANE_FILES, ARTIFACT, PATCH)]
+    if os.path.lexists(wave.file(MANIFEST)):
+        yield f"wave {wave.slug} is in use; choose a free name, such as {free_name(wave.slug, wave.folder)}"
+    elif taken := list(filter(os.path.lexists, [*map(wave.file, WAVE_FILES), *paths])):
+        yield f"{listing(taken, 3)} would be overwritten; rename the wave or lane, or move them"
 
 
-def plan_wave(slug: str, entries: list[Json], config: Config, faults: Faults) -> tuple[Wave, list[Order]]:
+def plan_wave(spec: Json, config: Config, faults: Faults) -> tuple[Wave, list[Order]]:
     """Check everything, and create nothing."""
+    slug, entries, pi_bin, orders = spec.get("wave", ""), spec["lanes"], which(config.pi_bin), list[Order]()
     if flag := next(filter(os.environ.get, CHILD_FLAGS), None):
         raise Refusal(f"a lane cannot start lanes ({flag} is set); do the work yourself")
+    if len(entries) > MAX_LANES:
+        raise Refusal(f"a wave has at most {MAX_LANES:,} lanes, not {len(entries):,}; split the work into several")
     if sum(entry.get("briefPath") == "-" for entry in entries) > 1:
         raise Refusal(*faults, "only one brief can come from stdin; give the others as @file")
-    faults.check("the wave's name", slug, SLUG)
+    with faults.gather():
+        check("the wave's name", slug, SLUG)
     if not entries:
         faults.append("the wave has no lanes; give at least one NAME=BRIEF")
-    pi_bin = which(config.pi_bin)
     if not pi_bin:
         faults.append(
             f"{config.pi_bin} is not on PATH or is not executable; install pi, or give its path with --pi-bin"
         )
-    orders = [plan_order(entry, config, faults) for entry in entries]
-    lanes = tuple(order.lane for order in orders)
-    identity = (os.urandom(8).hex(), find_owner())
-    wave = Wave(slug, config.work_dir, *identity, pi_bin or "", config.kill_grace_ms, lanes)
-    if all(map(SLUG.accepts, [slug, *(lane.name for lane in lanes)])):
-        faults.extend(clashes(wave))
-    for cwd in {lane.cwd for lane in lanes if lane.worktree}:
-        with faults.gather():
-            repo_root(cwd)
+    pace: Json = {"jobs": spec.get("jobs"), "budget": spec.get("budget")}
+    wave = Wave(
+        slug, config.work_dir, os.urandom(8).hex(), find_owner(), pi_bin or "", config.kill_grace_ms, (), **pace
+    )
+    lanes_with, room = dict[str, list[str]](), MAX_BRIEFS
+    for entry in entries:
+        try:
+            orders.append(plan_order(given(entry), wave, config))
+        except Refusal as refusal:
+            for fault in refusal.args:
+                lanes_with.setdefault(fault, []).append(entry.get("name", ""))
+        if orders and (room := room - len(orders[-1].brief)) < 0:
+            raise Refusal("the briefs are over 100 MB in all; let the lanes read the bulk from files")
+    faults += (f"lane {listing(names, 3)}: {fault}" for fault, names in lanes_with.items())
+    wave = wave._replace(lanes=tuple(order.lane for order in orders))
+    faults += clashes(wave) if SLUG.accepts(slug) else ()
     faults.refuse()
-    snapshot_once = cache(snapshot)
-    lanes = tuple(assign_worktree(wave, lane, snapshot_once) for lane in lanes)
-    return wave._replace(lanes=lanes), [order._replace(lane=lane) for order, lane in zip(orders, lanes)]
+    powerful = config.pi_bin != "pi" or any(lane.prepare or lane.check or lane.approve for lane in wave.lanes)
+    return wave._replace(signature="needed" * powerful), orders
 
 
-def assign_worktree(wave: Wave, lane: Lane, commit: Callable[[str, bool], str]) -> Lane:
-    """A lane whose folder is in another lane's worktree carries that on, unless it would have company there."""
-    tenants = list(other_tenants(wave)) if WORKTREE in lane.cwd else []
-    tenants = [(other, each, tree) for other, each, tree in tenants if is_inside(lane.cwd, wave.tree_path(tree))]
-    if not tenants and not lane.worktree:
+def first_facts(order: Order) -> tuple[Json, str]:
+    """The commit that a lane starts from, as facts for its record, and the last commit before it that was applied."""
+    if not order.lane.tree:
+        return {}, ""
+    if not (order.source and (tree := order.source[1].tree)):
+        return {"start": (start := commit_checkout(order.lane.tree.repo))}, start
+    record = has_result(*order.source, tree)
+    base = users_git(tree).line("rev-parse", ref(*order.source, "base"))
+    return {"start": record.result or record.start}, base
+
+
+def take_over(wave: Wave, order: Order, facts: Json, undo: ExitStack) -> Lane:
+    """Give a continuation its source's folder, with the dependencies and paths that it knows, if that is still free."""
+    lane, source = order.lane, order.source
+    if not (source and lane.tree and (tree := source[1].tree)) or tree.starts or not holds(*source, tree):
         return lane
-    root, stem = repo_root(lane.cwd), f"{wave.slug}-{lane.name}"
-    tree = max((tree for _, _, tree in tenants), key=lambda tree: len(tree.starts), default=Worktree(stem, root, ()))
-    tree = tree._replace(starts=(*tree.starts, commit(root, bool(tenants))))
-    company = sum(is_inside(each.cwd, root) for each in wave.lanes) > 1
-    if tenants and not company and not any(is_live(other, each) for other, each, _ in tenants):
-        return lane._replace(tree=tree)
-    tree = tree._replace(stem=stem)
-    return lane._replace(tree=tree, cwd=os.path.normpath(f"{wave.tree_path(tree)}/{os.path.relpath(lane.cwd, root)}"))
+    record, deeds = read_record(*source), (deed(*source, tree), deed(wave, lane, tree))
+    with suppress(FileNotFoundError):  # another continuation, or a release, came first
+        if record.seen:
+            os.rename(*deeds)
+            undo.callback(os.rename, *reversed(deeds))
+            facts |= {"seen": record.seen, "made": record.made}
+            return lane._replace(tree=tree, cwd=tree.path + lane.cwd.removeprefix(lane.tree.path))
+    return lane
 
 
-def create_lane(wave: Wave, order: Order, undo: ExitStack) -> None:
-    lane = order.lane
+def create_lane(wave: Wave, lane: Lane, order: Order, facts: Json, undo: ExitStack) -> None:
+    record = json.dumps({"step": "turn", "stepAt": time.time(), **facts}).encode() + b"\n"
     history = copy_history(order.history, lane.cwd) if order.history else ()
-    contents = {BRIEF: [order.brief.encode()], SESSION: history, EVENTS: (), ERR: (), RECORD: (), LOCK: ()}
-    for suffix, pieces in contents.items():
+    contents = {BRIEF: [order.brief.encode()], SESSION: history, EVENTS: (), RECORD: [record], LOCK: ()}
+    for suffix, pieces in (contents | {ERR: ()}).items():
         create(wave.path(lane, suffix), pieces)
         undo.callback(remove, wave.path(lane, suffix))
-    if lane.tree and wave.owns_tree(lane):
-        undo.callback(remove_worktree, wave, lane.tree)
-        # --force, since git still lists a worktree whose folder was deleted
-        git(lane.tree.repo, "worktree", "add", "--force", "--detach", wave.tree_path(lane.tree), lane.tree.starts[-1])
-        with refusing(f"create {lane.cwd}"):
-            os.makedirs(lane.cwd, exist_ok=True)  # it may hold no tracked file
 
 
-def dispatch(wave: Wave, orders: Sequence[Order], staying: bool, tether: int | None = None) -> None:
-    """Create all of a planned wave's files or none, and start its lanes."""
-    repos = {lane.tree.repo for lane in wave.lanes if lane.tree and len(lane.tree.starts) == 1}
-    notices = list(map(left_out, repos))
+def make_work_dir(folder: str) -> None:
+    with refusing(f"create {folder}", "choose another --work-dir"):
+        is_ours = not os.path.isdir(folder) or folder.endswith("/" + Config().work_dir)
+        os.makedirs(folder, 0o700, exist_ok=True)
+    # Outside a repository, pi's grep heeds only .ignore, and would match the lanes' transcripts.
+    for name, pattern in {".gitignore": b"*\n", ".ignore": b"/*.*\n"}.items() if is_ours else ():
+        with suppress(Refusal):  # it exists, or the manifest is about to fail in the same way
+            create(f"{folder}/{name}", [pattern])
+
+
+def dispatch(wave: Wave, orders: Sequence[Order], staying: bool, tether: int | None = None) -> tuple[Wave, int]:
+    """Create all of a planned wave's files or none, and start its lanes. Closing the descriptor lets them go."""
+    starts = list(map(first_facts, orders))
+    notices = [lacking(repo) for repo in {o.lane.tree.repo for o in orders if o.lane.tree and not o.source}]
     make_work_dir(wave.folder)
-    with claim(wave) as undo:
-        create(wave.guard, [GUARD.encode()])
-        undo.callback(remove, wave.guard)
-        for order in orders:
-            create_lane(wave, order, undo)
+    with ExitStack() as closing, ExitStack() as undo, refusing(f"write {wave.file(MANIFEST)}"):
+        try:
+            file = closing.enter_context(open(wave.file(MANIFEST), "xb", opener=open_own))
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if not os.fstat(file.fileno()).st_nlink:  # a release took it for an abandoned claim
+                raise FileExistsError
+        except FileExistsError:
+            raise Refusal(f"wave {wave.slug} was claimed by another call; choose another name") from None
+        undo.callback(remove, wave.file(MANIFEST))
+        wave = wave._replace(lanes=tuple(take_over(wave, o, facts, undo) for o, (facts, _) in zip(orders, starts)))
+        wave = wave._replace(signature=wave.signature and signature(wave))
+        file.write(manifest_bytes(wave))
+        file.flush()
+        for suffix, content in {GUARD_FILE: GUARD, TURNS: "", SPENT: ""}.items():
+            create(wave.file(suffix), [content.encode()])
+            undo.callback(remove, wave.file(suffix))
+        refs: dict[Git, dict[str, str]] = {}
+        for lane, order, (facts, base) in zip(wave.lanes, orders, starts):
+            create_lane(wave, lane, order, facts, undo)
+            if lane.tree:
+                commits = given({"base": base, "result": facts["start"], "seen": facts.get("seen")})
+                refs.setdefault(users_git(lane.tree), {}).update({ref(wave, lane, k): c for k, c in commits.items()})
+        for git, commits in refs.items():
+            git.set_refs(commits)
         undo.pop_all()
-        start_lanes(wave, staying, tether)
+        gate = start_lanes(wave, staying, tether)
     warn(*notices)
+    return wave, gate
 
 
-# ==== Collecting ======================================================================================================
+def resumption(wave: Wave, status: Status, flags: Json) -> Json:
+    """The entry for a lane that carries an ended one on, or starts it over if the model never answered its brief."""
+    lane, progress, record = status[:3]
+    entry = {
+        key: value
+        for key, value in to_json(lane).items()
+        if key in OPTION_RULES or key in ("name", "role", "provenModel")
+    }
+    follows = {"deadlineSec": "checkpointGraceSec", "tools": "mcp", "model": "provenModel"}
+    entry |= {follows[key]: None for key in flags.keys() & follows} | {"from": f"{wave.slug}/{lane.name}"}
+    if record.stop == "check":
+        return entry | {
+            "brief": f"The check `{lane.check}` {record.fault}. Mend that. Its output ended:\n{record.output}"
+        }
+    if progress.turns or progress.text or progress.fragments:
+        return entry | {"brief": "Continue the task from where you stopped."}
+    entry["briefPath"] = wave.path(lane, BRIEF)
+    if os.path.islink(entry["briefPath"]):
+        raise Refusal(f"{entry['briefPath']} is a link; it must be a plain file")
+    return entry if lane.from_ else entry | {"from": None, "cwd": lane.origin}
+
+
+# ==== Results =========================================================================================================
+
+
+@contextmanager
+def editing(wave: Wave) -> Iterator[None]:
+    """One collect, apply or release of a wave at a time. Nobody else waits for this lock."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # a dispatch or a release was cut off, or the disk is read-only
+            fcntl.flock(stack.enter_context(open(wave.file(GUARD_FILE), "r+b", opener=open_own)), fcntl.LOCK_EX)
+        with open_wave(wave.folder, wave.slug, known=wave):
+            pass
+        yield
 
 
 def checksum(data: bytes) -> bytes:
@@ -2861,136 +3355,139 @@ def is_ours(path: str) -> bool:
     return not os.path.islink(path) and checksum(read_own(path)) == read_own(path + RECEIPT)
 
 
-def is_uncollected(wave: Wave, lane: Lane) -> bool:
-    return bool(read_record(wave, lane).pid) and not os.path.lexists(wave.path(lane, ARTIFACT + RECEIPT))
+def is_uncollected(wave: Wave, lane: Lane, record: Record) -> bool:
+    return bool(record.pid or record.stop) and not os.path.lexists(wave.path(lane, ARTIFACT + RECEIPT))
 
 
 def deliver(wave: Wave, lane: Lane, suffix: str, data: bytes) -> str:
-    """Write an artifact or a patch, then its receipt. Says why not, if the user's own text is in the way."""
+    """Write an artifact or a patch, then its receipt."""
     path, draft = wave.path(lane, suffix), wave.path(lane, DRAFT)
-    if os.path.lexists(path) and not is_ours(path) and (os.path.islink(path) or read_own(path) != data):
-        return f"{nearby(path)} holds text that pmd did not write; move it, and collect again"
-    replace(path, data, draft)
-    replace(path + RECEIPT, checksum(data), draft)
-    return ""
+    same = os.path.isfile(path) and not os.path.islink(path) and read_own(path) == data
+    if os.path.lexists(path) and not same and not is_ours(path):
+        raise Refusal(f"{nearby(path)} holds text that pmd did not write; move it, and collect again")
+    if not (same and is_ours(path)):
+        replace(path, data, draft)
+        replace(path + RECEIPT, checksum(data), draft)
+    return path
 
 
-def collect_patch(wave: Wave, status: Status, tree: Worktree) -> tuple[Patch | None, str]:
-    """Write a lane's patch. The text says why it is missing or partial."""
-    import shlex
-
-    path = wave.path(status.lane, PATCH)
-    try:
-        patch, diffstat, notes = make_patch(wave, status.lane, tree, status.evidence.progress.written)
-    except Refusal as refusal:
-        return None, f"{nearby(path)} was not written: {refusal}"
-    if obstacle := deliver(wave, status.lane, PATCH, os.fsencode(patch)):
-        return None, obstacle
-    # In a subfolder, git apply silently skips the paths outside it.
-    words = ["apply", nearby(path)] if tree.repo == Caller.folder else ["-C", tree.repo, "apply", path]
-    return Patch(path, diffstat, shlex.join(["git", *words])), notes
+def collect_change(wave: Wave, lane: Lane, tree: Tree, notes: list[str]) -> Change:
+    git, record = users_git(tree), has_result(wave, lane, tree)
+    result, base = record.result or record.start, last_applied(wave, lane, tree, record.start)
+    # As plumbing, diff-tree ignores the user's settings, such as colour and prefixes.
+    patch = git("diff-tree", "-r", "--patch", "--binary", "--full-index", base, result)
+    diffstat = patch and git.line("diff-tree", "-r", "--find-renames", "--stat=80", "--stat-count=20", base, result)
+    notes += [f"in no result: {listing(record.made)}"] if record.made else []
+    notes += ["it includes the work of the lane that it continues"] if base != record.start else []
+    unapplied = bool(patch) and git.line("rev-parse", ref(wave, lane, "base")) != result
+    path = deliver(wave, lane, PATCH, os.fsencode(patch))
+    return Change(path, diffstat, unapplied, tree.path if holds(wave, lane, tree) else None)
 
 
 def collect_lane(follower: Follower, with_text: bool) -> Collected:
     wave, lane, status = follower.wave, follower.lane, follower.status()
-    if not status.ended or not status.evidence.record.pid:
-        return Collected(status, reason=status.error if status.ended else "still running")
-    text = follower.last_text()
+    if status.alive or not (status.record.pid or status.record.stop):
+        return Collected(status, notes=["still running" if status.alive else status.error or ""])
+    faults, notes, artifact, change = Faults(), list[str](), None, None
+    if lane.tree:
+        with faults.gather():
+            change = collect_change(wave, lane, lane.tree, notes)
+        status = follower.status()  # sealing may have mended it
+    text = status.progress.answer
+    earlier = [report for report in status.progress.reports if len(report) > min(len(text), 1000)]
     if status.suspect:
-        brief = read_own(wave.path(lane, BRIEF)).decode(errors="replace")
-        text = checkpoint(wave, status, brief, text, continuation(wave, status, which("pi")))
+        text = checkpoint(wave, status, read_own(wave.path(lane, BRIEF)).decode(errors="replace"))
+        earlier = [report for report in status.progress.reports if report != status.progress.text]
     data = text.encode(errors="replace")  # a model can emit half of a surrogate pair
-    obstacle = deliver(wave, lane, ARTIFACT, data)
-    artifact = None if obstacle else wave.path(lane, ARTIFACT)
-    patch, notes = collect_patch(wave, status, lane.tree) if lane.tree else (None, "")
-    shown = clip(data.decode(), PRINT_BUDGET, artifact or "its log") if with_text else None
-    return Collected(status, artifact, shown, obstacle or notes or None, patch)
-
-
-def collect(wave: Wave, followers: Sequence[Follower], with_text: bool) -> list[Collected]:
-    await_sweep([follower for follower in followers if follower.status().ended])
-    with still_there(wave, alone=True):
-        return share_budget([collect_lane(follower, with_text) for follower in followers])
+    with faults.gather():
+        artifact = deliver(wave, lane, ARTIFACT, data)
+    shown = data.decode() if with_text else None
+    return Collected(status, artifact, shown, "\n\n".join(earlier) * with_text, [*faults, *notes], change, not faults)
 
 
 def reasons_to_keep(wave: Wave) -> Iterator[str]:
     """What only --force overrides."""
-    owner = wave.owner
     if not is_local(wave):
-        yield f"wave {wave.slug} belongs to the host {owner.host}"
-    elif owner.session_id not in (None, os.environ.get("PI_SESSION_ID")) and owner_alive(owner):
-        yield f"wave {wave.slug} belongs to another pi session, still alive as pid {owner.pid}"
-    if names := [lane.name for lane in wave.lanes if is_uncollected(wave, lane)]:
-        yield f"not collected yet: {', '.join(names)}; run {command('collect', wave.slug)}"
+        yield f"wave {wave.slug} belongs to the host {wave.owner.host}"
+    elif is_someone_elses(wave.owner):
+        yield f"wave {wave.slug} belongs to another pi session, still alive as pid {wave.owner.pid}"
+    if names := [lane.name for lane in wave.lanes if liveness(wave, lane)[1]]:
+        yield f"pi may still run for {listing(names)}, out of sight from here"
+    if names := [lane.name for lane in wave.lanes if is_uncollected(wave, lane, read_record(wave, lane))]:
+        yield f"not collected yet: {listing(names)}; run {command('collect', wave.slug, '--print')}"
     for lane in wave.lanes:
-        # A lane that never ran has no work, and a lane that was continued has passed its work on.
-        ran = read_record(wave, lane).pid or not wave.owns_tree(lane)
-        if lane.tree and ran and not handed_over(wave, lane.tree) and has_unapplied_work(wave, lane, lane.tree):
-            yield (
-                f"lane {lane.name} has an unapplied patch, or one whose lines you have changed since; "
-                f"run {command('collect', wave.slug, lane.name)}, then the git apply that it prints"
-            )
+        try:
+            if lane.tree and os.path.lexists(wave.path(lane, RECORD)):
+                has_result(wave, lane, lane.tree)
+                yield from losses(wave, lane, lane.tree)
+        except Refusal as refusal:
+            yield from refusal.args
 
 
-def check_release(wave: Wave, force: bool) -> None:
-    if live := [lane.name for lane in wave.lanes if is_live(wave, lane)]:
-        remedy = f"run {command('wait', wave.slug)} or {command('kill', wave.slug)}"
-        raise Refusal(f"still running: {', '.join(live)}; {remedy}")
-    faults = Faults()
-    with faults.gather():
-        faults.extend(() if force else reasons_to_keep(wave))
-    if faults:
-        raise Refusal(*faults, f"if you need nothing more from it: {command('release', wave.slug, '--force')}")
+def release(folder: str, slug: str, force: bool) -> list[str]:
+    """Delete a wave, in an order that lets an interrupted release run again. Gives the files that it kept."""
+    with locked_manifest(folder, slug, fcntl.LOCK_EX) as data:
+        if not data:  # the dispatcher died between its claim and its first write
+            remove(f"{folder}/{slug}{MANIFEST}")
+            return []
+    wave = parse_manifest(data, folder, slug)
+    await_unsupervised([Follower(wave, lane) for lane in wave.lanes])
+    with editing(wave):
+        if live := [lane.name for lane in wave.lanes if is_locked(wave.path(lane, LOCK))]:
+            raise Refusal(f"still running: {listing(live)}; run {command('wait', slug)} or {command('kill', slug)}")
+        if reasons := [] if force else list(reasons_to_keep(wave)):
+            more = [f"and {len(reasons) - 20} more such reasons"] * (len(reasons) > 20)
+            raise Refusal(*reasons[:20], *more, f"to lose all of that: {command('release', slug, '--force')}")
+        if any(lane.tree and lane.tree.starts for lane in wave.lanes):
+            upgrade_worktrees(folder)
+        for lane in wave.lanes:
+            if lane.tree:
+                remove(wave.path(lane, RECORD))  # from here on, the lane has nothing to collect or apply
+                remove_worktree(wave, lane, lane.tree)
+        delivered = [wave.path(lane, suffix) for lane in wave.lanes for suffix in (ARTIFACT, PATCH)]
+        own = [wave.path(lane, suffix) for suffix in LANE_FILES for lane in wave.lanes]
+        with open_wave(folder, slug, fcntl.LOCK_EX, wave):
+            for path in [*filter(is_ours, delivered), *own, *map(wave.file, WAVE_FILES)]:
+                remove(path)
+    return list(filter(os.path.lexists, delivered))
 
 
-def release(wave: Wave) -> list[str]:
-    """Delete a wave's files, in an order that lets an interrupted release run again. Gives those that it kept."""
-    await_sweep(follow(wave))
-    for lane in wave.lanes:
-        remove(wave.path(lane, RECORD))  # from here on, the lane has nothing to collect or apply
-    trees = [lane.tree for lane in wave.lanes if lane.tree]
-    shared = {tree.stem for _, _, tree in other_tenants(wave)} if trees else set()
-    for tree in trees:
-        if tree.stem not in shared:
-            remove_worktree(wave, tree)
-    delivered = [wave.path(lane, suffix) for lane in wave.lanes for suffix in (ARTIFACT, PATCH)]
-    own = [wave.path(lane, suffix) for lane in wave.lanes for suffix in LANE_FILES]
-    for path in [*filter(is_ours, delivered), *own, wave.guard, wave.manifest]:
-        remove(path)
-    return list(filter(os.path.lexists, [*delivered, *map(wave.tree_path, trees)]))
+def survey(folder: str, faults: Faults, having: Callable[[set[str]], Iterable[str]] | None = None) -> Iterator[Wave]:
+    """Each wave that can be read right now. `having` picks files from the folder's, and then only their waves count."""
+    names = set(list_folder(folder))
+    stems = having and {name[: dash.start()] for name in having(names) for dash in re.finditer("-", name)}
+    for slug in wave_slugs(names):
+        if stems is None or slug in stems:
+            with faults.gather(), suppress(NoSuchWave), open_wave(folder, slug, fcntl.LOCK_SH | fcntl.LOCK_NB) as wave:
+                yield wave
 
 
-# ==== Terminal ========================================================================================================
+def chores(wave: Wave, statuses: Sequence[Status]) -> dict[str, list[str]]:
+    """The ended lanes that still wait for their caller."""
+    ended, unapplied = [status for status in statuses if not status.alive], []
+    for lane, _, record, *_ in ended:
+        with suppress(Refusal):  # its repository is gone
+            unapplied += [lane.name] if is_unapplied(wave, lane, record) else []
+    return {
+        "uncollected": [s.lane.name for s in ended if is_uncollected(wave, s.lane, s.record)],
+        "unapplied": unapplied,
+    }
+
+
+# ==== Commands ========================================================================================================
 
 COLOURS = {"running|starting": 36, "settled +completed": 32, r"settled +\w+": 33, r"failed +\w+": 31}
 MAX_PROGRESS_LINES = 50
-
-
-def fit(line: str, columns: int) -> str:
-    from unicodedata import east_asian_width
-
-    used = 0
-    for index, character in enumerate(line):
-        used += 2 if east_asian_width(character) in "WF" else 1
-        if used >= columns - 1 and index < len(line) - 1:
-            return line[:index] + "…"
-    return line
-
-
-def colour(line: str) -> str:
-    for states, code in () if os.environ.get("NO_COLOR") else COLOURS.items():
-        if found := re.match(rf"([a-z0-9-]+  +)({states})(.*)", line):
-            return f"{found[1]}\x1b[{code}m{found[2]}\x1b[0m{found[3]}"
-    return line
+OLDEST_PI = (1, 4, 0)
+Args = argparse.Namespace
 
 
 class Screen:
     """Prints status lines. On a terminal they fit it, and each frame replaces the one before."""
 
     def __init__(self, stream: TextIO) -> None:
-        self.stream = stream
+        self.stream, self.height = stream, 0
         self.live = stream.isatty() and os.environ.get("TERM") != "dumb"
-        self.height = 0
 
     @property
     def narrow(self) -> bool:
@@ -2998,55 +3495,34 @@ class Screen:
         return self.live and 0 < os.get_terminal_size(self.stream.fileno()).columns < 80
 
     def draw(self, lines: Sequence[str], lasting: bool = False) -> None:
-        shown = [printable(line) for line in lines]
-        erase = f"\x1b[{self.height}A\r\x1b[J" if self.height else ""
+        shown, erase = list(map(printable, lines)), f"\x1b[{self.height}A\r\x1b[J" if self.height else ""
         if self.live:
             columns, rows = os.get_terminal_size(self.stream.fileno())
-            shown = shown if lasting else shown[-max(1, (rows or 24) - 1) :]
-            shown = [colour(fit(line, columns or 80)) for line in shown]
+            shown = [
+                self.fit(line, columns or 80) for line in (shown if lasting else shown[-max(1, (rows or 24) - 1) :])
+            ]
             self.height = 0 if lasting else len(shown)
         self.stream.write(erase + "".join(line + "\n" for line in shown))
         self.stream.flush()
 
+    @staticmethod
+    def fit(line: str, columns: int) -> str:
+        from unicodedata import east_asian_width
 
-def report(args: argparse.Namespace, data: Json, lines: Iterable[str]) -> None:
-    """Print a result as JSON or as text."""
-    write(sys.stdout, json.dumps(data) + "\n" if args.json else "".join(line + "\n" for line in lines))
-
-
-def report_status(args: argparse.Namespace, wave: Wave, statuses: Sequence[Status]) -> None:
-    if args.json:
-        report(args, status_json(wave, statuses), ())
-    else:
-        screen = Screen(sys.stdout)
-        screen.draw(status_lines(wave, statuses, screen.narrow), lasting=True)
-
-
-def wait_with_progress(followers: Sequence[Follower], seconds: int, config: Config, needed: int | None = None) -> None:
-    screen = Screen(sys.stderr)
-    for _ in ticks(followers, seconds, config.poll_ms / 1000, needed):
-        statuses = statuses_of(followers)  # also off a terminal, to leave little for the last scan
-        if screen.live:
-            screen.draw(status_lines(followers[0].wave, statuses, screen.narrow))
-    screen.draw([])
-
-
-def reader_is_gone() -> bool:
-    import select
-
-    if not LINUX:  # macOS's poll is unreliable, so there the next line of progress finds out
-        return False
-    poll = select.poll()
-    poll.register(sys.stdout, select.POLLERR | select.POLLHUP)
-    return any(state & (select.POLLERR | select.POLLHUP) for _, state in poll.poll(0))
+        widths = accumulate(2 if east_asian_width(character) in "WF" else 1 for character in line[:-1])
+        line = next((line[:index] + "…" for index, used in enumerate(widths) if used >= columns - 1), line)
+        for states, code in () if os.environ.get("NO_COLOR") else COLOURS.items():
+            if found := re.match(rf"([a-z0-9-]+  +)({states})(.*)", line):
+                return f"{found[1]}\x1b[{code}m{found[2]}\x1b[0m{found[3]}"
+        return line
 
 
 class Commentary:
     """A worker's progress on stderr: all of it on a terminal, and a few lines for a model."""
 
-    def __init__(self, wave: Wave, lane: Lane) -> None:
+    def __init__(self, follower: Follower) -> None:
+        self.follower, follower.listener = follower, self.hear
         self.live, self.narrator = sys.stderr.isatty(), Narrator()
-        self.follower = Follower(wave, lane, listener=self.hear, verbatim=self.live)
         self.started_at = self.spoke_at = time.monotonic()
         self.patience, self.lines = 5, 0
 
@@ -3059,7 +3535,7 @@ class Commentary:
     def update(self) -> None:
         self.follower.catch_up()
         if time.monotonic() > self.spoke_at + self.patience:
-            self.announce(self.follower.status().activity or "finishing")
+            self.announce(activity(self.follower.status()) or "finishing")
             self.patience *= 1 if self.live else 2
 
     def announce(self, text: str) -> None:
@@ -3069,421 +3545,554 @@ class Commentary:
             self.say(self.narrator.line(f"[{duration(time.monotonic() - self.started_at)}] {text}"))
 
     def say(self, text: str) -> None:
-        if text:
-            self.spoke_at = time.monotonic()
-            write(sys.stderr, text)
+        self.spoke_at = time.monotonic() if text else self.spoke_at
+        write(sys.stderr, text)
 
 
-# ==== Installation ====================================================================================================
-
-OLDEST_PI = (1, 4, 0)
-
-
-class Finding(NamedTuple):
-    name: str
-    detail: str
-    remedy: str | None = None  # None if all is well
-
-    def cells(self) -> list[str]:
-        if self.remedy:
-            return ["FAULT", self.name, f"{self.detail}. Remedy: {self.remedy}"]
-        return ["ok", self.name, self.detail]
+def report(args: Args, data: Callable[[], Json], lines: Callable[[], Iterable[str]]) -> None:
+    """Print a result as JSON or as text."""
+    write(sys.stdout, json.dumps(data()) + "\n" if args.json else "".join(line + "\n" for line in lines()))
 
 
-def check_pi(program: str) -> Finding:
-    remedy = "npm install -g @earendil-works/pi-coding-agent (needs Node 22.19+), or set --pi-bin"
-    path = which(program)
-    if not path:
-        return Finding("pi", f"{program} is not on PATH", remedy)
-    code, output, complaint = run([path, "--version"], dict(os.environ), timeout=60)
-    version = re.search(r"(\d+)\.(\d+)\.(\d+)", output.decode(errors="replace") + complaint)
-    if code or not version:
-        return Finding("pi", f"{path} --version fails: {one_line(complaint, 200)}", remedy)
-    if tuple(map(int, version.groups())) < OLDEST_PI:
-        return Finding("pi", f"{version[0]} at {path} is older than 1.4.0", remedy)
-    return Finding("pi", f"{version[0]} at {path}")
+def follow(args: Args, verbatim: bool = False) -> tuple[Wave, list[Follower]]:
+    with open_wave(home_of(args.wave, args.config.work_dir), args.wave) as wave:
+        return wave, [Follower(wave, lane, verbatim) for lane in select_lanes(wave, args.lanes)]
 
 
-def check_ps() -> Finding:
-    if start_time(os.getpid()):
-        return Finding("ps", "gives start times")
-    return Finding("ps", "ps -o lstart= does not answer", "install procps")
+def statuses_of(wave: Wave, followers: Iterable[Follower]) -> list[Status]:
+    with open_wave(wave.folder, wave.slug, known=wave):
+        return [follower.status() for follower in followers]
 
 
-def check_search_tool(names: Sequence[str], tool: str, package: str) -> Finding:
-    if path := next(filter(None, map(which, [f"{agent_dir()}/bin/{names[0]}", *names])), None):
-        return Finding(names[0], path)
-    return Finding(names[0], f"missing, so pi's {tool} tool fails offline", f"install {package}")
-
-
-def examine(config: Config, faults: Faults) -> list[Finding]:
-    return [
-        check_pi(config.pi_bin),
-        check_ps(),
-        check_search_tool(["rg"], "grep", "ripgrep"),
-        check_search_tool(["fd", "fdfind"], "find", "fd (Debian: fd-find)"),
-        *(Finding("config", fault, "edit or delete the file") for fault in faults),
-    ]
-
-
-def host_files() -> dict[str, str]:
-    import shlex
-
-    argv = [sys.executable, os.path.abspath(__file__)]
-    settings = {"argv": argv, "configs": config_files(), "workDir": Config().work_dir}
-    extension = HOST_EXTENSION.replace("__SIGNATURE__", SIGNATURE)
-    skill = SKILL.format(signature=SIGNATURE, pmd=shlex.join(Caller.program))
-    return {
-        f"{agent_dir()}/skills/pmd/SKILL.md": skill,
-        f"{agent_dir()}/extensions/pmd.js": extension.replace("__SETTINGS__", json.dumps(settings)),
-    }
-
-
-def is_signed(path: str) -> bool:
-    return SIGNATURE.encode() in read_own(os.path.realpath(path))
-
-
-def install(path: str, text: str) -> None:
-    target = os.path.realpath(path)  # a link into a dotfiles repository stays a link
-    with refusing(f"write {path}"):
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-    replace(target, os.fsencode(text), target + DRAFT)
-
-
-def uninstall(path: str) -> None:
-    remove(path)
-    with suppress(OSError):  # it holds other files
-        os.rmdir(os.path.dirname(path))
-
-
-# ==== Commands ========================================================================================================
-
-
-def report_collected(args: argparse.Namespace, wave: Wave, results: Sequence[Collected]) -> int:
-    report(args, collect_json(wave, results), collect_lines(wave, results))
-    return exit_code([result.status for result in results])
-
-
-def run_dispatch(args: argparse.Namespace) -> int:
-    faults = Faults()
-    flags, wait_sec = lane_flags(args, faults), faults.flag("--wait", args.wait, WAIT_SEC)
-    if (args.spec is None) == (args.wave is None):
-        raise Refusal("give either WAVE NAME=BRIEF... or --spec FILE")
-    if args.spec is None:
-        spec = {"wave": args.wave, "lanes": list(lane_arguments(args.lanes, faults))}
+def report_status(args: Args, wave: Wave, followers: Sequence[Follower], lasting: bool = True) -> list[Status]:
+    statuses = statuses_of(wave, followers)
+    if args.json:
+        report(args, lambda: status_json(wave, statuses), list)
     else:
-        spec = read_spec(args.spec, faults)
-        args.work_dir = spec.get("workDir", args.work_dir)
-    config = resolve_config(config_layers(args, faults), faults)
-    wave, orders = plan_wave(spec.get("wave", ""), [flags | entry for entry in spec["lanes"]], config, faults)
-    dispatch(wave, orders, staying=bool(wait_sec))
-    if wait_sec:
-        followers = follow(wave)
-        wait_with_progress(followers, wait_sec, config)
-        return report_collected(args, wave, collect(wave, followers, with_text=True))
+        args.screen.draw(status_lines(wave, statuses, args.screen.narrow), lasting)
+    return statuses
+
+
+def wait_with_progress(
+    args: Args, wave: Wave, followers: Sequence[Follower], seconds: int, needed: int = MAX_LANES
+) -> None:
+    screen = Screen(sys.stderr)
+    for _ in ticks(followers, seconds, args.config.poll_ms / 1000, needed):
+        statuses = [follower.status() for follower in followers]  # also off a terminal, to leave little for the end
+        if screen.live:
+            screen.draw(status_lines(wave, statuses, screen.narrow))
+    screen.draw([])
+
+
+def collect(args: Args, wave: Wave, followers: Sequence[Follower], with_text: bool, summary: bool = False) -> int:
+    wait_with_progress(args, wave, followers, args.flags.get("wait", 0))
+    await_unsupervised(followers)
+    with editing(wave):
+        results = [collect_lane(follower, with_text) for follower in followers]
+    code, more = exit_code([result.status for result in results]), Json()
+    lines = cache(lambda: collect_lines(wave, results))
+    if summary:
+        lane, progress, record = results[0].status[:3]
+        thinking = text_at(progress.guard, "thinking") or lane.thinking
+        more = {"role": lane.role, "model": progress.model or lane.model, "thinking": thinking}
+        seconds = round(max(0, (record.ended_at or 0) - (record.started_at or NEVER)), 1)
+        more |= {"outcome": results[0].status.outcome, "turns": progress.turns, "durationSec": seconds}
+        head = "{role} · {model} · thinking {thinking} · {outcome} · {durationSec}s".format_map(more)
+        lines()[-1] = " · ".join([head, count(progress.turns, "turn"), *usage_cells(progress.usage)])
+        more["usage"] = usage_json([results[0].status])
+    report(args, lambda: collect_json(wave, results) | more, lines)
+    return code or (DONE if all(result.delivered for result in results) else SUSPECT)
+
+
+def start_wave(args: Args, spec: Json) -> int:
+    """Dispatch a wave whose lanes' entries win over the flags, and answer for it."""
+    flags = {key: value for key, value in args.flags.items() if key in OPTION_RULES}
+    spec = args.flags | spec | {"lanes": [flags | entry for entry in spec["lanes"]]}
+    planned, orders = plan_wave(spec, args.config, args.faults)
+    wave, gate = dispatch(planned, orders, staying="wait" in args.flags)
     records = [read_record(wave, lane) for lane in wave.lanes]
-    report(args, dispatch_json(wave, records), dispatch_lines(wave, records))
-    return DONE if all(record.pid for record in records) else SUSPECT
-
-
-def run_delegate(args: argparse.Namespace) -> int:
-    faults, caller = Faults(), os.getppid()
-    config = resolve_config(config_layers(args, faults), faults)
-    if args.tools is None:
-        faults.append('--tools is required: name the fewest that will do, or "" for none')
-    entry = load_roles(lane_flags(args, faults), faults)[args.role] | brief_entry(args.brief) | {"name": "worker"}
-    wave, orders = plan_wave(f"{args.role}-{os.urandom(3).hex()}", [entry], config, faults)
-    dispatch(wave, orders, staying=True, tether=os.getpid())
-    commentary = Commentary(wave, wave.lanes[0])
-    followers = [commentary.follower]
-    commentary.announce(f"started as wave {wave.slug}")
-    for _ in ticks(followers, float("inf"), TICK):
-        commentary.update()
-        if os.getppid() != caller or reader_is_gone():
-            raise BrokenPipeError  # nobody waits for the report, and our exit ends the worker
-    [result] = collect(wave, followers, with_text=True)
-    lines = [*result_lines(result), delegate_line(result.status)]
-    report(args, collect_json(wave, [result]) | delegate_summary(result.status), lines)
-    return exit_code([result.status])
-
-
-def survey(folder: str, slug: str | None, look: Callable[[Wave], T], faults: Faults, live: bool = False) -> list[T]:
-    """Look at the named wave, or at all that can be read. With `live`, skip those that have no lock left."""
-    if slug is not None:
-        with open_wave(folder, slug) as wave:
-            return [look(wave)]
-    locks, results = [name for name in list_folder(folder) if name.endswith(LOCK)], []
-    for each in wave_slugs(folder):
-        if not live or any(lock.startswith(each + "-") for lock in locks):
-            with faults.gather(), suppress(NoSuchWave), open_wave(folder, each) as wave:
-                results.append(look(wave))
-    return results
-
-
-def show_line(args: argparse.Namespace, config: Config) -> None:
-    def look(wave: Wave) -> list[str]:
-        states = [quick_state(wave, lane) for lane in select_lanes(wave, args.lanes)]
-        return states if "running" in states else []
-
-    summary = tally(chain(*survey(config.work_dir, args.wave, look, Faults(), live=True)))
-    line = summary and f"lanes: {summary}"
-    report(args, {"line": line}, filter(None, [line]))
-
-
-def show_notices(args: argparse.Namespace, config: Config) -> None:
-    """For the host extension: a notice, by wave id, of each wave that waits for a session to collect it."""
-
-    def look(wave: Wave) -> tuple[str, str] | None:
-        lanes = [lane for lane in wave.lanes if not lane.role]  # a cancelled delegate must not wake the session
-        if wave.owner.session_id != args.notices or not any(is_uncollected(wave, lane) for lane in lanes):
-            return None
-        statuses, next_step = statuses_of(follow(wave)), command("collect", wave.slug, "--print")
-        notice = f"A wave has ended. {totals_line(wave, statuses)}. Next: {next_step}"
-        return None if exit_code(statuses) == RUNNING else (wave.id, notice)
-
-    write(sys.stdout, json.dumps(dict(filter(None, survey(config.work_dir, None, look, Faults())))))
-
-
-def show_status(args: argparse.Namespace, config: Config) -> None:
-    followers_of, screen = cache(partial(follow, names=args.lanes)), Screen(sys.stdout)
-    while True:
-        faults = Faults()
-        waves = survey(config.work_dir, args.wave, lambda wave: (wave, statuses_of(followers_of(wave))), faults)
-        last = not args.watch or (args.wave and exit_code(waves[0][1]) != RUNNING)
-        if args.json:
-            data = [status_json(*each) for each in waves]
-            report(args, data[0] if args.wave else given({"waves": data, "errors": faults or None}), ())
-        else:
-            lines = [line for each in waves for line in ("", *status_lines(*each, screen.narrow))][1:]
-            screen.draw((lines or [f"No waves in {config.work_dir}"]) + ([] if last else faults), lasting=last)
-        if last:
-            return warn(*faults)
-        time.sleep(config.poll_ms / 1000)
-
-
-def run_status(args: argparse.Namespace) -> int:
-    if args.line and args.watch:
-        raise Refusal("give --line or --watch, not both")
-    show = show_line if args.line else show_notices if args.notices else show_status
-    show(args, load_config(args))
-    return DONE
-
-
-def run_wait(args: argparse.Namespace) -> int:
-    faults, config = Faults(), load_config(args)
-    seconds = faults.flag("--wait-sec", args.wait_sec, WAIT_SEC)
-    faults.refuse()
-    with open_wave(config.work_dir, args.wave) as wave:
-        followers = follow(wave, args.lanes)
-    wait_with_progress(followers, seconds, config, needed=1 if args.any else None)
-    with still_there(wave):
-        statuses = statuses_of(followers)
-    report_status(args, wave, statuses)
-    return exit_code([status for status in statuses if status.ended or not args.any])
-
-
-def run_kill(args: argparse.Namespace) -> int:
-    with open_wave(load_config(args).work_dir, args.wave) as wave:
-        followers = follow(wave, args.lanes)
-        request_kill(wave, [follower.lane for follower in followers])
-        await_sweep(followers)
-        statuses = statuses_of(followers)
-    report_status(args, wave, statuses)
-    return RUNNING if exit_code(statuses) == RUNNING else DONE
-
-
-def run_collect(args: argparse.Namespace) -> int:
-    with open_wave(load_config(args).work_dir, args.wave) as wave:
-        followers = follow(wave, args.lanes)
-    return report_collected(args, wave, collect(wave, followers, args.print))
-
-
-def run_release(args: argparse.Namespace) -> int:
-    folder, kept = load_config(args).work_dir, []
-    # One release at a time: two waves that share a worktree would each leave it to the other.
-    with locked_folder(folder), locked_manifest(folder, args.wave, alone=True) as data:
-        if data:
-            wave = parse_manifest(data, folder, args.wave)
-            check_release(wave, args.force)
-            kept = release(wave)
-        else:  # the dispatcher died between its claim and its first write
-            remove(f"{folder}/{args.wave}{MANIFEST}")
-    lines = [f"kept {nearby(path)}, which you wrote or another wave uses" for path in kept]
-    report(args, {"wave": args.wave, "released": True, "kept": kept}, [*lines, f"{args.wave}: released"])
-    return DONE
-
-
-def run_log(args: argparse.Namespace) -> int:
-    with open_wave(load_config(args).work_dir, args.wave) as wave:
-        [lane], narrator = select_lanes(wave, [args.lane]), Narrator()
-    follower = Follower(wave, lane, listener=lambda event: write(sys.stdout, narrator.tell(event)), verbatim=True)
-    for _ in ticks([follower], float("inf"), TICK) if args.follow else ():
-        follower.catch_up()
-    follower.catch_up()  # before the lock, which a pager would otherwise keep from everyone else
-    with still_there(wave):
-        status = follower.status()
-    write(sys.stdout, narrator.line(status_lines(wave, [status])[0]))
-    return DONE
-
-
-def run_doctor(args: argparse.Namespace) -> int:
-    faults = Faults()
-    layers = config_layers(args, faults)
-    load_roles({}, faults)
-    findings = examine(resolve_config(layers, faults), faults)
-    failed = sum(bool(finding.remedy) for finding in findings)
-    settings = {key: {"value": layer[key], "source": source} for source, layer in layers.items() for key in layer}
-    checks = [finding._asdict() | {"ok": not finding.remedy} for finding in findings]
-    lines = aligned([[key, str(setting["value"]), setting["source"]] for key, setting in settings.items()])
-    lines += aligned([finding.cells() for finding in findings])
-    report(args, {"ok": not failed, "checks": checks, "settings": settings}, [*lines, count(failed, "fault")])
+    os.close(gate)
+    warn(*dict.fromkeys(order.notice for order in orders))
+    if "wait" in args.flags:
+        stop = command("kill", wave.slug)
+        warn(f"{wave.slug}: {count(len(records), 'lane')} started, to go on even if this call ends. To stop: {stop}")
+        return collect(args, wave, [Follower(wave, lane, verbatim=True) for lane in wave.lanes], with_text=True)
+    failed = {lane.name: record.fault for lane, record in zip(wave.lanes, records) if record.fault}
+    lanes = [
+        lane_json(lane, pid=record.pid, deadlineSec=lane.deadline_sec, **lane_paths(wave, lane))
+        | given({"spawnError": record.fault})
+        for lane, record in zip(wave.lanes, records)
+    ]
+    lines = [f"{name}: failed to spawn: {fault}" for name, fault in failed.items()]
+    lines.append(f"{wave.slug}: {count(len(lanes) - len(failed), 'lane')} started. Next: {command('wait', wave.slug)}")
+    with suppress(OSError):  # the lanes run all the same
+        report(args, lambda: {"wave": wave.slug, "manifestPath": wave.file(MANIFEST), "lanes": lanes}, lambda: lines)
     return SUSPECT if failed else DONE
 
 
-def run_setup(args: argparse.Namespace) -> int:
-    files = host_files()
-    if args.remove:
-        verb, paths = "removed", list(filter(is_signed, files))
-    elif foreign := [path for path in files if os.path.lexists(path) and not is_signed(path)]:
-        raise Refusal(*(f"{path} was not written by pmd; move it, and run again" for path in foreign))
-    else:
-        verb, paths = "installed", list(files)
-    for path in paths:
-        uninstall(path) if args.remove else install(path, files[path])
-    report(args, {verb: paths}, [*(f"{verb} {path}" for path in paths), "In a running pi, type /reload."])
-    return DONE
-
-
-# ==== Command line ====================================================================================================
-
-Argument = tuple[str, Json]
-
-
 class Command(NamedTuple):
-    run: Callable[[argparse.Namespace], int]
+    run: Callable[[Args], int]
     usage: str
-    about: str
-    arguments: Sequence[Argument]
+    options: Sequence[Option]
     examples: Sequence[str]
 
 
-def takes(name: str, metavar: str, meaning: str, **more: object) -> Argument:
-    return name, {"metavar": metavar, "help": meaning, **more}
+COMMANDS: dict[str, Command] = {}
+SECONDS = whole(1, 3600, seconds)
+JSON = Option("--json", "json", SWITCH, "print the result as JSON")
+WORK_DIR = Option("--work-dir DIR", "workDir", TEXT, "where waves live (default: .pi/work in the project)")
+PI_BIN = Option("--pi-bin BIN", "piBin", TEXT, "the pi to run (default: pi)")
+WAIT = Option("--wait TIME", "wait", SECONDS, "wait up to TIME (default: 300 s), collect, and print the answers")
+STARTING = (*LANE_OPTIONS, PI_BIN)
 
 
-def switch(flag: str, meaning: str, **more: object) -> Argument:
-    return flag, {"action": "store_true", "help": meaning, **more}
+def subcommand(usage: str, options: Sequence[Option], *examples: str) -> Callable[[Callable[[Args], int]], None]:
+    """Declare a command. Its function gives the name and, in its docstring, the help."""
+
+    def declare(run: Callable[[Args], int]) -> None:
+        name = run.__name__.removeprefix("run_")
+        usual = [WORK_DIR] * (name != "setup") + [JSON] * (name != "log")
+        COMMANDS[name] = Command(run, usage, [*options, *usual], examples or [""])
+
+    return declare
 
 
-def option_argument(option: Option) -> Argument:
-    meaning, more = f"{option.help} [{option.key}]", {"dest": option.key, "default": None}
-    if option.rule is not SWITCH:
-        return takes(option.flag, option.metavar, meaning, **more)
-    action = argparse.BooleanOptionalAction if option.flag == "--mcp" else "store_true"
-    return switch(option.flag, meaning, action=action, **more)
+def brief_entry(argument: str) -> Json:
+    return {"briefPath": argument[1:]} if argument.startswith("@") and argument != "@" else {"brief": argument}
 
 
-JSON_ARG = switch("--json", "print the result as JSON")
-WORK_DIR_ARG = takes("--work-dir", "DIR", "where waves live (default: .pi/work)")
-PI_BIN_ARG = takes("--pi-bin", "BIN", "the pi to run (default: pi)")
-WAVE_ARG = takes("wave", "WAVE", "a wave's name")
-LANES_ARG = takes("lanes", "LANE", "only these lanes", nargs="*", default=[])
-USUAL_ARGS = (WORK_DIR_ARG, JSON_ARG)
-STARTING_ARGS = (*map(option_argument, LANE_OPTIONS), PI_BIN_ARG, *USUAL_ARGS)
+@subcommand(
+    "(WAVE NAME=BRIEF... | --spec FILE)",
+    [
+        Option("--spec FILE", "spec", TEXT, "read the wave as JSON (- for stdin), with the keys in brackets"),
+        WAIT,
+        *WAVE_OPTIONS,
+        *STARTING,
+    ],
+    "survey api='Map the HTTP API' db=@db-brief.md --wait",
+    "fix a=@a.md b=@b.md --tools read,edit,write,bash --worktree --prepare 'npm ci' --check 'npm test'",
+    """--spec - <<<'{"wave": "w", "jobs": 4, "lanes": [{"name": "a", "brief": "Say hi", "maxTurns": 5}]}'""",
+)
+def run_dispatch(args: Args) -> int:
+    """Start a wave of lanes, and return at once. A BRIEF is text, @file, or @- for stdin."""
+    path, entries = args.flags.get("spec"), []
+    if bool(path) == bool(args.words):
+        raise Refusal(*args.faults, "give either WAVE NAME=BRIEF... or --spec FILE")
+    if path and path != "-" and not os.path.exists(path):
+        raise Refusal(f"cannot read {path}: there is no such file; check the path")
+    spec = checked(path, read_json(path), SPEC_RULES) if path else {"wave": args.words[0]}
+    for number, entry in enumerate(spec.get("lanes", []), 1):
+        with args.faults.gather():
+            entries.append(
+                checked(f"{path}: lane {number}", given(entry) if OBJECT.accepts(entry) else entry, SPEC_LANE_RULES)
+            )
+    for name, equals, brief in (word.partition("=") for word in args.words[1:]):
+        if not equals:
+            args.faults.append(
+                f"{one_line(name, 40)!r} is not NAME=BRIEF; name each lane, and quote a brief with spaces"
+            )
+        entries += [{"name": name, **brief_entry(brief)}] if equals else []
+    if "workDir" in spec:
+        args.config = load_config(args.flags | {"workDir": spec["workDir"]}, args.faults)
+    return start_wave(args, spec | {"lanes": entries})
 
-COMMANDS = {
-    "dispatch": Command(
-        run_dispatch,
-        "(WAVE NAME=BRIEF... | --spec FILE)",
-        "Start a wave of lanes, and return at once.",
-        [
-            takes("wave", "WAVE", "a new name, in lower-case kebab-case", nargs="?"),
-            takes("lanes", "NAME=BRIEF", "BRIEF is text, @file, or @- for stdin", nargs="*"),
-            takes("--spec", "FILE", "read the wave as JSON (- for stdin); its lanes take the keys in brackets"),
-            takes("--wait", "SEC", "then wait up to SEC, collect, and print the answers"),
-            *STARTING_ARGS,
-        ],
-        [
-            "survey api='Map the HTTP API' db=@db-brief.md --wait 300",
-            "fix a=@a.md b=@b.md --tools read,edit,write,bash --worktree",
-            "more a='Now add tests' --from fix/a --tools read,edit,write",
-            """--spec - <<<'{"wave": "w", "lanes": [{"name": "a", "brief": "Say hi", "maxTurns": 5}]}'""",
-        ],
-    ),
-    "status": Command(
-        run_status,
-        "[WAVE [LANE...]]",
-        "Show the lanes of one wave, or of all.",
-        [
-            takes("wave", "WAVE", "only this wave", nargs="?"),
-            LANES_ARG,
-            switch("--line", "print one line, or nothing if no lane is in flight"),
-            switch("--watch", "redraw until WAVE has ended, or until Ctrl-C"),
-            takes("--notices", "SESSION", argparse.SUPPRESS),
-            *USUAL_ARGS,
-        ],
-        ["survey", "--line"],
-    ),
-    "wait": Command(
-        run_wait,
-        "WAVE [LANE...]",
-        "Show the status once the lanes have ended.",
-        [
-            WAVE_ARG,
-            LANES_ARG,
-            takes("--wait-sec", "SEC", "at most this long, 1 to 3600 (default: 300)", default="300"),
-            switch("--any", "return once one of the lanes has ended"),
-            *USUAL_ARGS,
-        ],
-        ["survey --wait-sec 60", "survey api db --any"],
-    ),
-    "kill": Command(
-        run_kill,
-        "WAVE [LANE...]",
-        "End lanes and all that they started. Their work can still be collected.",
-        [WAVE_ARG, LANES_ARG, *USUAL_ARGS],
-        ["survey db"],
-    ),
-    "collect": Command(
-        run_collect,
-        "WAVE [LANE...]",
-        "Write each ended lane's answer or checkpoint, and its patch.",
-        [WAVE_ARG, LANES_ARG, switch("--print", "print the texts too, within 24,000 characters"), *USUAL_ARGS],
-        ["survey --print"],
-    ),
-    "release": Command(
-        run_release,
-        "WAVE",
-        "Delete an ended wave's files and worktrees, and free its name.",
-        [WAVE_ARG, switch("--force", "even if it is uncollected, unapplied or someone else's"), *USUAL_ARGS],
-        ["survey"],
-    ),
-    "log": Command(
-        run_log,
-        "WAVE LANE",
-        "Print a lane's transcript.",
-        [WAVE_ARG, takes("lane", "LANE", "a lane's name"), switch("--follow", "go on until it ends"), WORK_DIR_ARG],
-        ["survey api --follow"],
-    ),
-    "delegate": Command(
-        run_delegate,
-        "mechanic|engineer BRIEF --tools LIST",
-        "Run one bounded worker, and print its report. It ends if this call does.",
-        [
-            takes("role", "ROLE", "mechanic for exact steps, engineer for open tasks", choices=ROLE_DEFAULTS),
-            takes("brief", "BRIEF", "text, @file, or @- for stdin"),
-            *STARTING_ARGS,
-        ],
-        ["mechanic 'Rename foo to bar in src/' --tools read,grep,edit --model inherit"],
-    ),
-    "doctor": Command(run_doctor, "", "Check pi, ps, rg, fd and the settings.", [PI_BIN_ARG, *USUAL_ARGS], [""]),
-    "setup": Command(
-        run_setup,
-        "",
-        "Teach pi about pmd, with a skill and an extension.",
-        [switch("--remove", "take them out again"), JSON_ARG],
-        ["", "--remove"],
-    ),
+
+def show_overview(args: Args, lasting: bool) -> None:
+    faults, waves = Faults(), []
+    for wave in survey(args.config.work_dir, faults):
+        with faults.gather():
+            waves.append((wave, [Follower(wave, lane).status() for lane in wave.lanes]))
+    waves.sort(key=lambda each: each[0].owner.started_at)
+    left, rows = [chores(*each) for each in waves], []
+    if args.json:
+        data = [status_json(*each) | to_do for each, to_do in zip(waves, left)]
+        report(args, lambda: given({"waves": data, "errors": faults or None}), list)
+        return warn(*faults)
+    for (wave, statuses), to_do in zip(waves, left):
+        outcomes, usage = tally(s.outcome or "running" for s in statuses), total(s.progress.usage for s in statuses)
+        todo = ", ".join(f"{len(names)} {chore}" for chore, names in to_do.items() if names)
+        rows.append(
+            [wave.slug, f"{duration(time.time() - wave.owner.started_at)} ago", outcomes, usage_cells(usage)[1], todo]
+        )
+    usage = total(status.progress.usage for _, statuses in waves for status in statuses)
+    attention = [row[0] for row in rows if row[4] or "running" in row[2]]
+    last = " · ".join(
+        [count(len(rows), "wave"), *usage_cells(usage), f"to attend to: {listing(attention[::-1], 5) or 'none'}"]
+    )
+    last += f". To delete the rest: {command('release', '--all')}" * (len(attention) < len(rows))
+    args.screen.draw([*aligned(rows), last if rows else f"No waves in {args.config.work_dir}"], lasting)
+    return warn(*faults if lasting else ())
+
+
+def status_line(args: Args) -> str:
+    def state(follower: Follower) -> str:
+        if liveness(follower.wave, follower.lane)[1]:
+            return "running"
+        with suppress(OSError):  # most lanes settle in their last lines
+            near_end = max(0, os.path.getsize(follower.wave.path(follower.lane, EVENTS)) - 2000)
+            if Follower(follower.wave, follower.lane, offset=near_end).status().state == "settled":
+                return "settled"
+        return follower.status().state
+
+    live = survey(args.config.work_dir, Faults(), lambda names: (name for name in names if name.endswith(LOCK)))
+    waves = [follow(args)[1]] if args.wave else ([Follower(wave, lane) for lane in wave.lanes] for wave in live)
+    states = [list(map(state, followers)) for followers in waves]
+    summary = tally(chain.from_iterable(each for each in states if "running" in each))
+    return summary and f"lanes: {summary}"
+
+
+def host_view(args: Args) -> Json:
+    """For the host extension: its footer, and a notice of each wave that waits for its session to collect it."""
+
+    def unread(names: set[str]) -> Iterator[str]:
+        return (n for n in names if n.endswith(RECORD) and n.replace(RECORD, ARTIFACT + RECEIPT) not in names)
+
+    sessions, notices = session_lineage(), []
+    for wave in survey(args.config.work_dir, Faults(), unread):
+        if wave.owner.session_id in sessions and not os.path.lexists(wave.file(TOLD)):
+            statuses = [Follower(wave, lane).status() for lane in wave.lanes]
+            # A cancelled delegate must not wake the session.
+            due = [
+                s
+                for s in statuses
+                if is_uncollected(wave, s.lane, s.record) and not (s.lane.role and s.cause == "killed")
+            ]
+            text = f"A wave has ended. {totals_line(wave, statuses)}. Next: {command('collect', wave.slug, '--print')}"
+            notices += [{"mark": wave.file(TOLD), "text": text}] if due and exit_code(statuses) != RUNNING else []
+    return {"workDir": args.config.work_dir, "line": status_line(args), "sessions": sessions, "notices": notices}
+
+
+@subcommand(
+    "[WAVE [LANE...]]",
+    [
+        Option("--line", "line", SWITCH, "print one line, or nothing if no lane is in flight"),
+        Option("--watch", "watch", SWITCH, "redraw until WAVE has ended, or until Ctrl-C"),
+        Option("--host", "host", SWITCH, argparse.SUPPRESS),
+    ],
+    *("", "survey", "--line"),
+)
+def run_status(args: Args) -> int:
+    """Show a wave's lanes, or an overview of all waves."""
+    watching = args.flags.get("watch")
+    if args.flags.get("line") and watching:
+        raise Refusal("give --line or --watch, not both")
+    if args.flags.get("host"):
+        write(sys.stdout, json.dumps(host_view(args)))
+    elif args.flags.get("line"):
+        line = status_line(args)
+        report(args, lambda: {"line": line}, lambda: filter(None, [line]))
+    elif args.wave:
+        wave, followers = follow(args)
+        while watching and exit_code(report_status(args, wave, followers, lasting=False)) == RUNNING:
+            time.sleep(args.config.poll_ms / 1000)
+        if not watching or args.screen.live:
+            report_status(args, wave, followers)
+    else:
+        show_overview(args, lasting=not watching)
+        while watching:
+            time.sleep(args.config.poll_ms / 1000)
+            show_overview(args, lasting=False)
+    return DONE
+
+
+@subcommand(
+    "WAVE [LANE...]",
+    [
+        Option("--wait-sec --wait TIME", "wait", SECONDS, "at most this long, up to an hour (default: 300 s)"),
+        Option("--any", "any", SWITCH, "return once one of the lanes has ended"),
+    ],
+    *("survey --wait-sec 60", "survey api db --any"),
+)
+def run_wait(args: Args) -> int:
+    """Show the status once the lanes have ended."""
+    wave, followers = follow(args)
+    wait_with_progress(args, wave, followers, args.flags.get("wait", 300), 1 if "any" in args.flags else MAX_LANES)
+    statuses = report_status(args, wave, followers)
+    return exit_code([status for status in statuses if not (status.alive and "any" in args.flags)])
+
+
+@subcommand("WAVE [LANE...]", [], "survey db")
+def run_kill(args: Args) -> int:
+    """End lanes and all that they started. Their work can still be collected."""
+    wave, followers = follow(args)
+    with open_wave(wave.folder, wave.slug, known=wave):
+        for follower in reversed(followers):  # or one that waits would take the turn of one that is killed
+            if liveness(wave, follower.lane)[1]:
+                with refusing(f"write {(path := wave.path(follower.lane, KILL))}"):
+                    os.close(open_own(path, os.O_WRONLY | os.O_CREAT))
+    await_sweep(followers)
+    return RUNNING if exit_code(report_status(args, wave, followers)) == RUNNING else DONE
+
+
+@subcommand("WAVE [LANE...]", [Option("--print", "print", SWITCH, "print the texts too"), WAIT], "survey --print")
+def run_collect(args: Args) -> int:
+    """Write each ended lane's answer or checkpoint, and its patch."""
+    return collect(args, *follow(args, verbatim=True), with_text="print" in args.flags or "wait" in args.flags)
+
+
+@subcommand(
+    "WAVE [LANE...]",
+    [Option("--allow-conflicts", "allow", SWITCH, "write conflict markers, where a lane would change nothing")],
+    *("fix", "fix b --allow-conflicts"),
+)
+def run_apply(args: Args) -> int:
+    """Merge the results of the completed lanes, or of those named, into the checkout."""
+    wave, followers = follow(args)
+    if not (followers := [follower for follower in followers if follower.lane.tree]):
+        raise Refusal(f"wave {wave.slug} has nothing to apply: without --worktree, lanes change their folder directly")
+    await_unsupervised(followers)
+    outcomes, lines, code = [], [], DONE
+    with editing(wave):
+        for lane, status in ((follower.lane, follower.status()) for follower in followers):
+            if status.alive or (status.suspect and not args.lanes) or not lane.tree:
+                lines.append(f"{lane.name}: left out, as it is {status.outcome or 'still running'}")
+                code = RUNNING if status.alive else code
+                continue
+            record = has_result(wave, lane, lane.tree)
+            outcome = apply_result(wave, lane, lane.tree, record.result or record.start, "allow" in args.flags)
+            outcomes.append({"name": lane.name} | outcome)
+            lines.append(f"{lane.name}: {landing(wave, lane, outcome)}")
+    applied = [outcome for outcome in outcomes if outcome["applied"]]
+    lines.append(f"{wave.slug}: {len(applied)} of {count(len(followers), 'lane')} applied")
+    report(args, lambda: {"wave": wave.slug, "lanes": outcomes}, lambda: lines)
+    return code or (
+        DONE if outcomes and all(each["applied"] and "conflicts" not in each for each in outcomes) else SUSPECT
+    )
+
+
+def landing(wave: Wave, lane: Lane, outcome: Json) -> str:
+    if "blocked" in outcome:
+        causes = "untracked (git add or move it), unwritable, or holding what git would not give back"
+        return f"nothing changed; in the way: {listing(outcome['blocked'], 40)}. Each is {causes}"
+    if "conflicts" in outcome and outcome["applied"]:
+        return f"applied; resolve the conflicts in {listing(outcome['conflicts'], 40)}"
+    if "conflicts" in outcome:
+        markers = command("apply", wave.slug, lane.name, "--allow-conflicts")
+        return f"nothing changed; it conflicts in {listing(outcome['conflicts'], 40)}. To write markers: {markers}"
+    return "applied" if outcome["applied"] else f"not applied: {outcome['error']}"
+
+
+@subcommand("WAVE [LANE...]", [WAIT, *WAVE_OPTIONS, *STARTING], "migrate --jobs 2 --wait", "fix a --max-turns none")
+def run_resume(args: Args) -> int:
+    """Carry on the suspect lanes, or those named, as a new wave. Flags override their settings."""
+    wave, followers = follow(args)
+    await_unsupervised(followers)
+    statuses = [s for s in statuses_of(wave, followers) if args.lanes or (s.suspect and not s.alive)]
+    if running := [status.lane.name for status in statuses if status.alive]:
+        raise Refusal(f"still running: {listing(running)}; run {command('wait', wave.slug)}")
+    if not statuses:
+        raise Refusal(f"wave {wave.slug} has no suspect lane that has ended; to go on with another, name it")
+    entries = [resumption(wave, status, args.flags) for status in statuses]
+    if wave.signature == signature(wave):
+        args.config = args.config._replace(pi_bin=args.flags.get("piBin", wave.pi_bin))
+    elif powers := [
+        f"--{key}" for key in ("prepare", "check", "approve") if key not in args.flags and any(e[key] for e in entries)
+    ]:
+        raise Refusal(f"you did not dispatch wave {wave.slug} on this machine; give {' and '.join(powers)} yourself")
+    overrides = {key: value for key, value in args.flags.items() if key in OPTION_RULES}
+    spec = {"jobs": wave.jobs, "budget": wave.budget} | args.flags | {"lanes": [entry | overrides for entry in entries]}
+    return start_wave(args, spec | {"wave": free_name(wave.slug, args.config.work_dir)})
+
+
+@subcommand(
+    "(WAVE... | --all)",
+    [
+        Option("--all", "all", SWITCH, "every wave that needs no --force; the rest are listed"),
+        Option("--force", "force", SWITCH, "even if it is uncollected, unapplied or someone else's"),
+    ],
+    *("survey fix", "--all"),
+)
+def run_release(args: Args) -> int:
+    """Delete ended waves, with their files, worktrees and refs."""
+    folder, everything, force = args.config.work_dir, "all" in args.flags, "force" in args.flags
+    if everything == bool(args.words) or (everything and force):
+        raise Refusal("give either the waves to release, or --all without --force")
+    results, lines, faults = list[Json](), [], Faults()
+    for slug in dict.fromkeys(args.words) or wave_slugs(list_folder(folder)):
+        try:
+            kept = release(home_of(slug, folder), slug, force)
+            results.append({"wave": slug, "released": True, "kept": kept})
+            lines += [f"kept {nearby(path)}, which you wrote" for path in kept] + [f"{slug}: released"] * (
+                not everything
+            )
+        except Refusal as refusal:
+            if len(args.words) == 1:
+                raise
+            results.append({"wave": slug, "released": False, "reasons": refusal.args})
+            if everything:
+                lines.append(f"{slug} stays: {'; '.join(reason for reason in refusal.args if '--force' not in reason)}")
+            faults += () if everything else (f"{slug}: {reason}" for reason in refusal.args)
+    lines += [f"{sum(each['released'] for each in results)} of {count(len(results), 'wave')} released"] * everything
+    warn(*faults)
+    data = results[0] if len(args.words) == 1 else given({"waves": results, "error": "\n".join(faults) or None})
+    report(args, lambda: data, lambda: lines)
+    return REFUSED if faults else DONE
+
+
+@subcommand("WAVE LANE", [Option("--follow", "follow", SWITCH, "go on until it ends")], "survey api --follow")
+def run_log(args: Args) -> int:
+    """Print a lane's transcript."""
+    wave, followers = follow(args, verbatim=True)
+    if len(followers) > 1:
+        raise Refusal(f"name one lane of {wave.slug}, as in: {command('log', wave.slug, followers[0].lane.name)}")
+    narrator = Narrator()
+    followers[0].listener = lambda event: write(sys.stdout, narrator.tell(event))
+    for _ in ticks(followers, NEVER, TICK) if "follow" in args.flags else ():
+        followers[0].catch_up()
+    followers[0].catch_up()  # before the lock, which a pager would otherwise keep from everyone else
+    write(sys.stdout, narrator.line(status_lines(wave, statuses_of(wave, followers))[0]))
+    return DONE
+
+
+@subcommand(
+    "mechanic|engineer BRIEF --tools LIST",
+    STARTING,
+    "mechanic 'Rename foo to bar' --tools read,grep,edit --model inherit",
+)
+def run_delegate(args: Args) -> int:
+    """Run one bounded worker, and print its report. It ends if this call does."""
+    if len(args.words) != 2 or args.words[0] not in ROLE_DEFAULTS:
+        raise Refusal("give a role, mechanic for exact steps or engineer for open tasks, and then one quoted brief")
+    if "tools" not in args.flags:
+        args.faults.append('--tools is required: name the fewest that will do, or "" for none')
+    (role, brief), caller, reader = args.words, os.getppid(), select.poll()
+    entry = load_role(role, {key: value for key, value in args.flags.items() if key in OPTION_RULES})
+    spec = {"wave": f"{role}-{os.urandom(3).hex()}", "lanes": [entry | brief_entry(brief) | {"name": "worker"}]}
+    wave, gate = dispatch(*plan_wave(spec, args.config, args.faults), staying=True, tether=os.getpid())
+    os.close(gate)
+    commentary = Commentary(Follower(wave, wave.lanes[0], verbatim=True))
+    commentary.announce(f"started as wave {wave.slug}")
+    reader.register(sys.stdout, select.POLLERR | select.POLLHUP)
+    for _ in ticks([commentary.follower], NEVER, TICK):
+        commentary.update()
+        # macOS's poll is unreliable, so there the next line of progress finds out.
+        if os.getppid() != caller or (LINUX and reader.poll(0)):
+            raise BrokenPipeError  # nobody waits for the report, and our exit ends the worker
+    return collect(args, wave, [commentary.follower], with_text=True, summary=True)
+
+
+def launcher(source: str) -> str:
+    """The launcher for a pmd.py, whose path may start from the launcher's folder."""
+    python = sys.executable if sys.prefix == sys.base_prefix else os.path.realpath(sys.executable)  # a venv may go
+    shebang = f"{python} -IS" if re.fullmatch(r"\S{1,120}", python) else "/usr/bin/env python3"
+    return (
+        LAUNCHER.replace("__SIGNATURE__", SIGNATURE).replace("__PYTHON__", shebang).replace("__SOURCE__", ascii(source))
+    )
+
+
+def host_files() -> dict[str, str]:
+    settings = {"bin": f"{agent_dir()}/bin", "bills": f"{state_dir()}/bills", "setup": PI_SETUP}
+    extension = HOST_EXTENSION.replace("__SIGNATURE__", SIGNATURE).replace("__SETTINGS__", json.dumps(settings))
+    files = {"skills/pmd/SKILL.md": SKILL.replace("__SIGNATURE__", SIGNATURE), "extensions/pmd.js": extension}
+    return {
+        f"{agent_dir()}/{name}": text
+        for name, text in (files | {"bin/pmd": launcher(os.path.abspath(__file__))}).items()
+    }
+
+
+def installed(path: str) -> str:
+    """The text of a file, if setup wrote it."""
+    text = os.fsdecode(read_own(os.path.realpath(path)))
+    return text if SIGNATURE in text else ""
+
+
+def examine(config: Config) -> Iterator[tuple[str, str, str | None]]:
+    """Each check's name, what it found, and the remedy if that is a fault."""
+    path, remedy = (
+        which(config.pi_bin),
+        "npm install -g @earendil-works/pi-coding-agent (needs Node 22.19+), or set --pi-bin",
+    )
+    code, output, complaint = run([path, "--version"], dict(os.environ), timeout=60) if path else (1, b"", "")
+    version = re.search(r"(\d+)\.(\d+)\.(\d+)", output.decode(errors="replace") + complaint)
+    if code or not version:
+        yield (
+            "pi",
+            f"{path} --version fails: {one_line(complaint, 200)}" if path else f"{config.pi_bin} is not on PATH",
+            remedy,
+        )
+    else:
+        old = tuple(map(int, version.groups())) < OLDEST_PI
+        yield "pi", f"{version[0]} at {path}" + " is older than 1.4.0" * old, remedy if old else None
+    found, old = ".".join(map(str, git_version())), () < git_version() < OLDEST_GIT
+    yield (
+        "git",
+        found or "missing; only --worktree needs it",
+        "install git {}.{} or newer".format(*OLDEST_GIT) if old else None,
+    )
+    works = bool(start_time(os.getpid()))
+    yield "ps", "gives start times" if works else "ps -o lstart= does not answer", None if works else "install procps"
+    for names, tool, package in ((["rg"], "grep", "ripgrep"), (["fd", "fdfind"], "find", "fd (Debian: fd-find)")):
+        path = next(filter(None, map(which, [f"{agent_dir()}/bin/{names[0]}", *names])), None)
+        yield names[0], path or f"missing, so pi's {tool} tool fails offline", None if path else f"install {package}"
+    files = {path: (installed(path), text) for path, text in host_files().items()}
+    if any(found for found, _ in files.values()):
+        # The launcher may name another Python, if that one still runs it.
+        stale = [path for path, texts in files.items() if len({text.partition("\n")[2] for text in texts}) > 1]
+        stale += [
+            path
+            for path in [f"{agent_dir()}/bin/pmd"]
+            if path not in stale and run([path, "--version"], dict(os.environ))[0]
+        ]
+        yield (
+            "setup",
+            f"stale: {listing(stale)}" if stale else "up to date",
+            f"run {command('setup')}" if stale else None,
+        )
+
+
+@subcommand("", [PI_BIN])
+def run_doctor(args: Args) -> int:
+    """Check pi, git, ps, rg, fd, the setup and the settings."""
+    with args.faults.gather():
+        load_role("mechanic", {})
+    findings = [*examine(args.config), *(("config", fault, "edit or delete the file") for fault in args.faults)]
+    checks = [{"name": name, "detail": detail, "remedy": remedy, "ok": not remedy} for name, detail, remedy in findings]
+    layers, failed = config_layers(args.flags, Faults()), sum(not each["ok"] for each in checks)
+    settings = {key: {"value": layer[key], "source": source} for source, layer in layers.items() for key in layer}
+    lines = aligned([[key, str(setting["value"]), setting["source"]] for key, setting in settings.items()])
+    lines += aligned(
+        [["FAULT" if fix else "ok", name, f"{text}. Remedy: {fix}" if fix else text] for name, text, fix in findings]
+    )
+    report(
+        args,
+        lambda: {"ok": not failed, "checks": checks, "settings": settings},
+        lambda: [*lines, count(failed, "fault")],
+    )
+    return SUSPECT if failed else DONE
+
+
+@subcommand("", [Option("--remove", "remove", SWITCH, "take them out again")], "", "--remove")
+def run_setup(args: Args) -> int:
+    """Teach pi about pmd, with a skill, an extension and a launcher."""
+    files, removing = host_files(), "remove" in args.flags
+    if not removing and (foreign := [path for path in files if os.path.lexists(path) and not installed(path)]):
+        raise Refusal(*(f"{path} was not written by pmd; move it, and run again" for path in foreign))
+    verb, paths = ("removed", list(filter(installed, files))) if removing else ("installed", list(files))
+    for path in paths:
+        if removing:
+            remove(path)
+            with suppress(OSError):  # it holds other files
+                os.rmdir(os.path.dirname(path))
+            continue
+        with refusing(f"write {path}"):
+            os.makedirs(os.path.dirname(target := os.path.realpath(path)), exist_ok=True)  # a link stays a link
+            replace(target, os.fsencode(files[path]), target + DRAFT)
+            os.chmod(target, 0o755 if files[path].startswith("#!") else 0o644)
+    report(
+        args, lambda: {verb: paths}, lambda: [*(f"{verb} {path}" for path in paths), "In a running pi, type /reload."]
+    )
+    return DONE
+
+
+# What people and models call things that have another name here.
+SYNONYMS = {"run": "dispatch", "start": "dispatch", "list": "status", "ls": "status", "stop": "kill", "cancel": "kill"}
+SYNONYMS |= {"merge": "apply", "continue": "resume", "retry": "resume", "rm": "release", "clean": "release"}
+SYNONYMS |= {
+    "-j": "--jobs",
+    "--parallel": "--jobs",
+    "--concurrency": "--jobs",
+    "--timeout": "--deadline",
+    "-f": "--force",
 }
 
 
@@ -3502,58 +4111,88 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise Refusal(f"{message}; see {command(*self.words, '--help')}")
 
+    def correct(self, argv: Sequence[str], word: str, choices: Sequence[str]) -> NoReturn:
+        import difflib
 
-def explain_commands(argv: Sequence[str]) -> NoReturn:
-    listing = "\n".join(aligned([[f"  {name}", each.about] for name, each in COMMANDS.items()]))
-    codes = "exit codes: 0 done, 1 a lane is suspect, 2 refused, 3 a lane still runs (status: 0 or 2)"
-    about = f"Run pi sub-agents as detached, bounded lanes.\n\ncommands:\n{listing}\n\n{codes}"
-    parser = Parser([], "COMMAND", about, ["dispatch " + COMMANDS["dispatch"].examples[0], "COMMAND --help"])
-    parser.add_argument("--version", action="version", version=f"pmd {__version__}")
-    parser.parse_known_args(argv)
-    parser.error(f"the first argument must be one of {', '.join(COMMANDS)}")
+        wrong = word.partition("=")[0]
+        guesses = [SYNONYMS.get(wrong), *difflib.get_close_matches(wrong, choices, cutoff=0.7)]
+        if guess := next((each for each in guesses if each in choices), None):
+            right = command(*(each.replace(wrong, guess, 1) if each == word else each for each in argv))
+            raise Refusal(f"there is no {wrong} here; run: {right if len(right) < 1000 else f'the same with {guess}'}")
+        self.error(f"{one_line(word, 40)!r} is none of {' '.join(choices)}")
 
 
-def parse_arguments(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
+def parse_arguments(argv: Sequence[str]) -> tuple[Command, Args]:
     """Build only the parser that this call needs."""
     if not argv or argv[0] not in COMMANDS:
-        explain_commands(argv)
+        table = "\n".join(
+            aligned([[f"  {name}", (each.run.__doc__ or "").split(". ")[0]] for name, each in COMMANDS.items()])
+        )
+        codes = "exit codes: 0 done, 1 a lane is suspect or conflicts, 2 refused, 3 a lane still runs (status: 0 or 2)"
+        about = f"Run pi sub-agents as detached, bounded lanes.\n\ncommands:\n{table}\n\n{codes}"
+        parser = Parser([], "COMMAND", about, ["dispatch " + COMMANDS["dispatch"].examples[0], "COMMAND --help"])
+        parser.add_argument("--version", action="version", version=f"pmd {__version__}")
+        parser.parse_known_args(["--help"] if argv[:1] == ["help"] else argv)
+        parser.correct(argv, argv[0] if argv else "", list(COMMANDS))
     chosen = COMMANDS[argv[0]]
-    parser = Parser(argv[:1], chosen.usage, chosen.about, chosen.examples)
-    for name, details in chosen.arguments:
-        parser.add_argument(name, **details)
-    args, unknown = parser.parse_known_intermixed_args(argv[1:])
+    parser, known = Parser(argv[:1], chosen.usage, chosen.run.__doc__ or "", chosen.examples), list[str]()
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    for flag, key, rule, meaning in chosen.options:
+        names, meaning = (
+            re.findall(r"--\S+", flag),
+            f"{meaning} [{key}]" if key in OPTION_RULES | PACE_RULES else meaning,
+        )
+        switch = argparse.BooleanOptionalAction if key in ("mcp", "approve") else "store_true"
+        form: Json = {"action": switch} if rule is SWITCH else {"action": "append", "metavar": flag.split()[-1]}
+        known += parser.add_argument(*names, dest=key, default=None, help=meaning, **form).option_strings
+    words = [
+        "--wait=300" if word == "--wait" and not then[:1].isdigit() else word
+        for word, then in zip(argv, [*argv[1:], ""])
+    ]
+    args, unknown = parser.parse_known_intermixed_args(words[1:])
     if unknown:
-        flags = [name for name, details in chosen.arguments if name[0] == "-" and details["help"] != argparse.SUPPRESS]
-        parser.error(f"{argv[0]} does not take {one_line(unknown[0], 40)!r}; its options are {' '.join(flags)}")
-    return chosen, args
+        parser.correct(argv, unknown[0], [flag for flag in known if flag != "--host"])
+    return chosen, interpret(args, chosen)
 
 
-def called_as() -> list[str]:
-    path = os.path.abspath(sys.argv[0])
-    on_path = which(os.path.basename(path))
-    if on_path and os.path.realpath(on_path) == os.path.realpath(path):
-        return [os.path.basename(path)]
-    return [path] if which(path) else [sys.executable, path]
+def interpret(args: Args, chosen: Command) -> Args:
+    """Add the flags' values, the config, the wave and lanes, and the faults that a command may report with its own."""
+    args.flags, args.faults, args.screen = {}, Faults(), Screen(sys.stdout)
+    for flag, key, rule, _ in (option for option in chosen.options if getattr(args, option.key) is not None):
+        value, *others = [getattr(args, key)] if rule is SWITCH else dict.fromkeys(getattr(args, key))
+        if others:
+            args.faults.append(
+                f"{flag.split()[0]} is given twice, but applies to every lane; give each its own with --spec"
+            )
+        with suppress(ValueError):
+            value = rule.parse(value)
+        with args.faults.gather():
+            unset = value == "none" and key in ("maxTurns", "maxCost", "jobs", "budget", "prepare", "check")
+            args.flags[key] = None if unset else check(flag.split()[0], value, rule)
+    args.config = load_config(args.flags, args.faults if WORK_DIR in chosen.options else Faults())
+    args.wave, *lanes = args.words[0].split("/") + args.words[1:] if args.words else [None]
+    args.lanes = [lane.removeprefix(f"{args.wave}/") for lane in lanes]
+    if not (args.words if chosen.usage.startswith("WAVE") else chosen.usage or not args.words):
+        raise Refusal(f"usage: {command(chosen.run.__name__.removeprefix('run_'))} {chosen.usage}".strip())
+    if PI_BIN not in chosen.options:
+        args.faults.refuse()
+    return args
 
 
-def prepare_streams() -> None:
-    """Speak UTF-8 in any locale, and keep a closed standard stream's number from being reused."""
+def main() -> NoReturn:
+    # Speak UTF-8 in any locale, keep a closed standard stream's number from being reused, and hear every signal.
     if sys.getfilesystemencoding() != "utf-8":
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.argv])
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(spare)
-    sys.stdout, sys.stderr = (
-        open(number, "w", encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
-        for number in (1, 2)
-    )
-
-
-def main() -> NoReturn:
-    prepare_streams()
+    sys.stdout, sys.stderr = (open(n, "w", encoding="utf-8", errors="replace", closefd=False) for n in (1, 2))  # noqa: SIM115
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     try:
         with refusing("find the current folder", "cd to one that exists"):
-            Caller.program, Caller.folder = called_as(), os.getcwd()
+            Caller.folder, path = os.getcwd(), os.path.abspath(sys.argv[0])
+        on_path = os.path.realpath(which(os.path.basename(path)) or "") == os.path.realpath(path)
+        Caller.program = [os.path.basename(path)] if on_path else [path] if which(path) else [sys.executable, path]
         chosen, args = parse_arguments(sys.argv[1:])
         code = chosen.run(args)
     except KeyboardInterrupt:
@@ -3562,10 +4201,9 @@ def main() -> NoReturn:
         code = 141
     except (Refusal, OSError) as error:
         faults, code = error.args if isinstance(error, Refusal) else (str(error),), REFUSED
+        warn(*faults)
         with suppress(OSError):
-            warn(*faults)
-            if "--json" in sys.argv:
-                write(sys.stdout, json.dumps({"error": "\n".join(faults)}) + "\n")
+            write(sys.stdout, json.dumps({"error": "\n".join(faults)}) + "\n" if "--json" in sys.argv else "")
     os._exit(code)  # all is flushed; a normal exit would spend milliseconds on freeing memory
 
 
