@@ -16,5 +16,8 @@ bench:
 	@PYTHONPATH=tests $(PYTHON) -m bench $(ARGS)
 
 install:
-	mkdir -p "$(DESTDIR)$(PREFIX)/bin"
-	install -m 755 pmd.py "$(DESTDIR)$(PREFIX)/bin/pmd"
+	mkdir -p "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(PREFIX)/share/pmd"
+	install -m 644 pmd.py "$(DESTDIR)$(PREFIX)/share/pmd/pmd.py"
+	PYTHONPATH=. $(PYTHON) -Bc 'import pmd; print(pmd.launcher("../share/pmd/pmd.py"), end="")' >"$(DESTDIR)$(PREFIX)/bin/pmd.new"
+	chmod 755 "$(DESTDIR)$(PREFIX)/bin/pmd.new"
+	mv -f "$(DESTDIR)$(PREFIX)/bin/pmd.new" "$(DESTDIR)$(PREFIX)/bin/pmd"
