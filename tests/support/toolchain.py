@@ -9,10 +9,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = ROOT / ".tools"
-NEWEST_PI, OLDEST_PI = "1.12.0", "1.4.0"
+PI = "@earendil-works/pi-coding-agent"
+NEWEST_PI = os.environ.get("PMD_TEST_PI") or "1.12.0"  # a version, or a tag of npm's such as latest
+OLDEST_PI = "1.4.0"
 PEER = "pi-subagents@0.88.1"
 TEST_PACKAGES = ["pytest==8.4.2", "pytest-xdist==3.8.0", "hatchling==1.27.0"]
 LINT_PACKAGES = ["ruff==0.17.8", "mypy==1.19.1"]
+ESLINT_PACKAGES = ["eslint@10.17.0", "@eslint/js@10.0.1"]
 
 
 def output_of(*argv):
@@ -48,20 +51,34 @@ def node():
     return once(folder, "Node 22", create) / "bin/node"
 
 
-def npm_package(name, package):
+def npm(*words):
+    return ["env", f"PATH={node().parent}{os.pathsep}{os.environ['PATH']}", "npm", *words]
+
+
+def npm_package(name, *packages):
     folder = TOOLS / name
     flags = ["--no-audit", "--no-fund", "--ignore-scripts", "--legacy-peer-deps"]
-    path = f"PATH={node().parent}{os.pathsep}{os.environ['PATH']}"
-    return once(folder, package, ["env", path, "npm", "install", "--prefix", folder, *flags, package])
+    return once(folder, " ".join(packages), npm("install", "--prefix", folder, *flags, *packages))
+
+
+def pi_version(tag):
+    """The version that a tag stands for today, so that an older install of it is not reused."""
+    if tag[0].isdigit():
+        return tag
+    return output_of(*npm("view", f"{PI}@{tag}", "version")) or sys.exit(f"npm knows no {PI}@{tag}.")
 
 
 def pi(version=NEWEST_PI):
-    folder = npm_package(f"pi-{version}", f"@earendil-works/pi-coding-agent@{version}")
+    folder = npm_package(f"pi-{version}", f"{PI}@{version}")
     return folder / "node_modules/.bin/pi"
 
 
 def peer():
     return npm_package("peer", PEER) / "node_modules/pi-subagents"
+
+
+def eslint():
+    return npm_package("eslint", *ESLINT_PACKAGES) / "node_modules/eslint/bin/eslint.js"
 
 
 def pythons():
