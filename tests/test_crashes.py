@@ -5,10 +5,12 @@ import signal
 
 import pytest
 
-from support.model import bash, silence
+from support.frozen import FREEZE, freeze
+from support.model import bash, say, silence
 from support.sandbox import is_alive, kill_and_wait, ps_field, until
 
-BUSY = bash("sleep 600 >/dev/null 2>&1 & echo $! > stray"), bash("echo $$ > tool; sleep 600", "Under way.")
+SERVER = "python3 -c 'import time; time.sleep(600)'"  # macOS hides the environment of its own sleep
+BUSY = bash(f"{SERVER} >/dev/null 2>&1 & echo $! > stray"), bash("echo $$ > tool; sleep 600", "Under way.")
 
 
 def busy_lane(box, *flags):
@@ -18,24 +20,46 @@ def busy_lane(box, *flags):
     return *box.pids(), started
 
 
-def test_an_orphaned_pi_reads_as_running_and_can_be_killed(each_system):
+def test_an_orphaned_pi_that_is_stuck_reads_as_running_and_can_be_killed(each_system):
     box = each_system
+    box.configure(killGraceMs=500)
+    box.extension(FREEZE)
     supervisor, pi, started = busy_lane(box)
+    freeze(box)
     kill_and_wait(supervisor)
     assert box.lane()["state"] == "running"
-    assert "still running" in box.refused("release", "w", "--force")
     box.run("kill", "w")
     assert box.lane()["cause"] == "killed" and not any(map(is_alive, [pi, *started]))
     assert "Under way." in box.artifact()
     box.run("release", "w")
 
 
-def test_an_orphaned_pi_ends_at_its_deadline_with_nobody_watching(each_pi):
-    supervisor, pi, (stray, tool) = busy_lane(each_pi, "--deadline", "8", "--grace", "2")
+def test_an_orphaned_pi_ends_with_nobody_watching_and_can_be_resumed(each_pi):
+    box = each_pi
+    supervisor, pi, (stray, tool) = busy_lane(box)
     kill_and_wait(supervisor)
     until(lambda: not is_alive(pi) and not is_alive(tool))
-    assert (each_pi.lane()["cause"], each_pi.lane()["outcome"]) == ("deadline", "timeout")
-    assert each_pi.ended()["leftovers"] == 1 and not is_alive(stray)
+    assert (box.lane()["cause"], box.lane()["outcome"]) == ("crashed", "process_error")
+    assert box.ended()["leftovers"] == 1 and not is_alive(stray)
+    box.model.script(say("Carried on."), brief="Continue the task")
+    assert "Carried on." in box.shell(box.artifact().splitlines()[-1]).stdout
+
+
+def test_an_orphaned_pi_ends_although_a_wrapper_is_still_its_parent(box):
+    wrapper = box.program("wrapped-pi", 'pi "$@"; exit $?')
+    script = box.dispatch(silence(), flags=["--pi-bin", wrapper])
+    until(lambda: script.requests)
+    kill_and_wait(box.pids()[0])
+    until(lambda: not box.processes())
+    assert box.ended()["cause"] == "crashed"
+
+
+def test_a_forced_release_refuses_only_while_the_supervisor_lives(box):
+    supervisor, pi, started = busy_lane(box)
+    assert "still running" in box.refused("release", "w", "--force")
+    kill_and_wait(supervisor)
+    box.run("release", "w", "--force")
+    assert box.files() == [] and not any(map(is_alive, [pi, *started]))
 
 
 def test_an_orphaned_pi_whose_shutdown_hook_hangs_still_ends_with_nobody_watching(each_pi):
@@ -47,7 +71,7 @@ def test_an_orphaned_pi_whose_shutdown_hook_hangs_still_ends_with_nobody_watchin
         fs.writeFileSync("hanging", "");
         return new Promise(() => setInterval(() => {}, 1000));
     });""")
-    script = box.dispatch(silence(), flags=["--deadline", "10", "--grace", "0"])
+    script = box.dispatch(silence())
     until(lambda: script.requests)  # from here pi writes nothing, so no broken pipe can end it
     supervisor, pi = box.pids()
     kill_and_wait(supervisor)
@@ -113,7 +137,7 @@ def test_a_dispatcher_killed_at_any_step_leaves_a_wave_that_can_be_cleaned_up(bo
     assert 15 < step < 99
 
 
-def test_a_supervisor_killed_while_it_holds_the_boot_leaves_no_stopped_pi(box):
+def test_a_supervisor_killed_during_the_boot_leaves_no_pi(box):
     box.patch_pmd("import os, select; select.select = lambda *_: os.kill(os.getpid(), 9)")
     box.dispatch(silence())
     until(lambda: not box.processes())

@@ -1,5 +1,7 @@
 """doctor's findings and their remedies."""
 
+import shutil
+
 from support.sandbox import write
 
 
@@ -29,3 +31,32 @@ def test_an_old_pi_and_a_bad_config_are_findings(box):
     box.configure(pollMs=1)
     found = faults(box)
     assert "older than 1.4.0" in found["pi"] and "pollMs must be" in found["config"]
+
+
+def test_a_git_that_is_too_old_is_a_finding_and_stops_only_worktrees(repo):
+    repo.program(
+        "git", f'[ "$1" = --version ] && echo "git version 2.30.1 (Apple Git-130)" || {shutil.which("git")} "$@"'
+    )
+    assert "2.30.1" in faults(repo)["git"] and "or newer" in faults(repo)["git"]
+    assert "or newer" in repo.refused("dispatch", "w", "a=Look", "--worktree")
+    repo.dispatch()
+    assert repo.ended()["outcome"] == "completed"
+
+
+def test_a_stale_setup_is_a_finding_that_its_remedy_mends(box):
+    for name in ("rg", "fd"):
+        box.program(name, "")
+    box.run("setup")
+    box.run("doctor")
+    skill, extension, launcher = (box.agent / name for name in ("skills/pmd/SKILL.md", "extensions/pmd.js", "bin/pmd"))
+    damages = {
+        skill: lambda: write(skill, skill.read_text() + "An older version's advice.\n"),
+        extension: extension.unlink,
+        launcher: lambda: write(launcher, "#!/gone/python3\n" + launcher.read_text().partition("\n")[2]),
+    }
+    for path, damage in damages.items():
+        damage()
+        finding, _, remedy = faults(box)["setup"].partition(" / run ")
+        assert [each for each in damages if str(each) in finding] == [path]
+        box.shell(remedy)
+    box.call([launcher, "doctor"])

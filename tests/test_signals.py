@@ -17,23 +17,40 @@ SLOW_HOOK = """
     });"""
 
 
-@pytest.mark.parametrize("supervised", [True, False], ids=["supervised", "orphaned"])
-@pytest.mark.parametrize("first", ["the kills", "the deadline"])
-def test_two_kills_racing_the_deadline_send_one_sigterm(box, supervised, first):
+def slow_to_close(box, *flags):
     box.extension(SLOW_HOOK)
     box.configure(killGraceMs=30_000)
-    script = box.dispatch(silence(), flags=["--deadline", "7", "--grace", "0"])
+    script = box.dispatch(silence(), flags=flags)
     until(lambda: script.requests)
-    if not supervised:
-        kill_and_wait(box.pids()[0])
-    if first == "the deadline":
-        until((box.project / "signals").exists)
-    else:
-        until(lambda: box.record()["startedAt"] + 5.5 < time.time())
+
+
+def kill_twice(box):
     kills = [box.start("kill", "w") for _ in range(2)]
     assert [kill.wait() for kill in kills] == [0, 0]
     assert (box.project / "signals").read_text() == "TERM "
     assert (box.project / "hook").read_text() == "finished"
+
+
+@pytest.mark.parametrize("first", ["the kills", "the deadline"])
+def test_two_kills_racing_the_deadline_send_one_sigterm(box, first):
+    slow_to_close(box, "--deadline", "12", "--grace", "0")
+    if first == "the deadline":
+        until((box.project / "signals").exists)
+    else:
+        until(lambda: box.record()["startedAt"] + 10.5 < time.time())
+    kill_twice(box)
+
+
+@pytest.mark.parametrize("moment", ["before any signal", "after its own SIGTERM"])
+def test_two_kills_after_the_supervisor_died_add_no_second_sigterm(each_system, moment):
+    box = each_system
+    slow_to_close(box)
+    supervisor, _ = box.pids()
+    if moment == "after its own SIGTERM":
+        os.kill(supervisor, signal.SIGTERM)
+        until((box.project / "signals").exists)
+    kill_and_wait(supervisor)
+    kill_twice(box)
 
 
 def test_pis_that_ignore_sigterm_are_killed_side_by_side(box):
