@@ -5,11 +5,15 @@ import time
 
 import pytest
 
+from support import stand_in
 from support.model import say
 from support.sandbox import ps_field, until, write
 
-HANGS_IN_BOOT = 'while (process.env.PMD_LANE.endsWith("-a") && !fs.existsSync("go"));'
-on_linux = pytest.mark.skipif("sys.platform != 'linux'", reason="only there is a boot held")
+HANGS_IN_BOOT = """
+    const name = process.env.PMD_LANE.split("-").at(-1);
+    fs.appendFileSync("booted", name);
+    while (name === "a" && !fs.existsSync("go")) Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 50);
+"""
 
 
 def hold(lock):
@@ -91,28 +95,47 @@ def test_work_is_never_repeated_for_a_lock(box):
     assert (len(script.requests), boots(box)) == (1, 1)
 
 
-def dispatch_crowd(box, longest_boot):
-    """Lanes a to d boot one at a time, and a's boot hangs until the file `go` exists."""
+def dispatch_crowd(box, boots_at_once, names="abcd"):
+    """Lane a's boot hangs until the file `go` exists."""
     box.extension(HANGS_IN_BOOT)
-    box.patch_pmd(f"pmd.cores = lambda: 1; pmd.BOOTS_PER_CORE = 1; pmd.LONGEST_BOOT = {longest_boot}")
+    box.patch_pmd(f"pmd.BOOTS_AT_ONCE = {boots_at_once}")
     brief = box.model.script(say("ok")).brief
-    return [lane["pid"] for lane in box.json("dispatch", "w", *(f"{name}={brief}" for name in "abcd"))["lanes"]]
+    lanes = box.json("dispatch", "w", *(f"{name}={brief}" for name in names))["lanes"]
+    until((box.project / "booted").exists)
+    return [lane["pid"] for lane in lanes]
 
 
-@on_linux
-def test_a_crowd_takes_turns_to_boot_and_a_waiting_lane_can_be_killed(box):
-    pids = dispatch_crowd(box, longest_boot=900)
-    box.pids()
+def test_a_crowd_takes_turns_to_boot_and_a_waiting_lane_can_be_killed(each_system):
+    box = each_system
+    pids = dispatch_crowd(box, boots_at_once=1)
     assert box.json("kill", "w", "d")["lanes"][0]["outcome"] == "aborted"
-    assert [ps_field(pid, "stat").startswith("T") for pid in pids[:3]] == [False, True, True]
+    assert (box.project / "booted").read_text() == "a"
     (box.project / "go").touch()
-    box.run("wait", "w", "a", "b", "c")
+    assert [lane["pid"] for lane in box.json("wait", "w", "a", "b", "c")["lanes"]] == pids[:3] and all(pids)
+    assert (box.project / "booted").read_text() == "abc"
 
 
-@on_linux
 def test_a_boot_that_hangs_does_not_hold_the_rest(box):
-    dispatch_crowd(box, longest_boot=0.5)
-    box.run("wait", "w", "b", "c", "d")
+    dispatch_crowd(box, boots_at_once=2, names="abc")
+    box.run("wait", "w", "b", "c")
     assert box.lane()["state"] == "starting"
     (box.project / "go").touch()
     box.run("wait", "w")
+
+
+def test_the_deadline_ends_a_boot_that_hangs_but_not_the_lanes_that_wait_behind_it(box):
+    stand_in.install(box, boot="case $PMD_LANE in *-a) exec sleep 900;; esac")
+    box.patch_pmd("pmd.BOOTS_AT_ONCE = 1")
+    lanes = [{"name": name, "brief": "Go", "deadlineSec": 5 if name == "a" else 3} for name in "abcdefghij"]
+    box.run("dispatch", "--spec", write(box.root / "spec.json", {"wave": "w", "lanes": lanes}))
+    assert [lane["outcome"] for lane in box.json("wait", "w", code=1)["lanes"]] == ["timeout", *["completed"] * 9]
+
+
+def test_a_lane_that_boots_again_keeps_its_turn(box):
+    lock = hold(box.agent / "settings.json.lock")
+    scripts = [box.model.script(say("ok")) for _ in "ab"]
+    box.run("dispatch", "w", f"a={scripts[0].brief}", f"b={scripts[1].brief}", "--jobs", 1)
+    until(lambda: boots(box) > 1)
+    lock.rmdir()
+    box.run("wait", "w", "--wait", 80)
+    assert scripts[0].asked_at < scripts[1].asked_at and [len(each.requests) for each in scripts] == [1, 1]

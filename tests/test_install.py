@@ -30,8 +30,36 @@ def test_a_symlink_from_a_dotfiles_repository(box):
     assert runs_a_wave_as(box, "lanes") == "lanes wait w"
 
 
+def make_install(box, *variables):
+    """Install from a copy that is then deleted, and in which nothing may have been left."""
+    source = box.root / "source"
+    source.mkdir()
+    copies = {shutil.copy(ROOT / name, source / name) for name in ("Makefile", "pmd.py")}
+    box.call(["make", "-C", source, "install", *variables])
+    assert set(source.iterdir()) == copies
+    shutil.rmtree(source)
+
+
+def test_a_staged_install_works_where_it_is_unpacked_and_runs_from_cached_bytecode(box):
+    make_install(box, f"DESTDIR={box.root}/stage", f"PREFIX={box.root}/usr")
+    prefix = (box.root / f"stage{box.root}/usr").rename(box.root / "usr")
+    (box.bin / "lanes").symlink_to(prefix / "bin/pmd")
+    assert runs_a_wave_as(box, "lanes") == "lanes wait w"
+    files = [str(path.relative_to(prefix)) for path in prefix.rglob("*") if path.is_file()]
+    assert sorted(files) == ["bin/pmd", "share/pmd/pmd.py"] and list(box.root.glob(".cache/pmd/*"))
+    box.run("setup")
+    box.call([box.agent / "bin/pmd", "release", "w"])
+
+
+def test_make_install_replaces_a_link_and_not_the_file_behind_it(box):
+    (box.root / ".local/bin").mkdir(parents=True)
+    (box.root / ".local/bin/pmd").symlink_to(box.bin / "pmd")
+    make_install(box)
+    assert (box.bin / "pmd").read_text().count("\n") > 1000 and not (box.root / ".local/bin/pmd").is_symlink()
+
+
 def test_make_install(box):
-    box.call(["make", "-C", ROOT, "install", f"PREFIX={box.root}/my prefix"])
+    make_install(box, f"PREFIX={box.root}/my prefix")
     assert runs_a_wave_as(box, box.root / "my prefix/bin/pmd") == f"'{box.root}/my prefix/bin/pmd' wait w"
 
 

@@ -1,0 +1,85 @@
+"""Arguments as people and models guess them work, or get the corrected command."""
+
+import re
+
+import pytest
+
+from support import stand_in
+
+
+@pytest.fixture
+def quick(box):
+    stand_in.install(box)
+    return box
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("10m", 600), ("90s", 90), ("1.5h", 5400), ("2min", 120), ("45", 45)])
+def test_a_time_may_have_a_unit(quick, text, seconds):
+    assert (
+        quick.json("dispatch", "w", "a=Go", "--deadline", text, "--grace", "5s")["lanes"][0]["deadlineSec"] == seconds
+    )
+
+
+@pytest.mark.parametrize("flag", ["--deadline=10x", "--deadline=0m", "--jobs=0", "--jobs=1.5", "--budget=nan"])
+def test_a_value_that_means_nothing_is_refused(quick, flag):
+    assert flag.partition("=")[0] in quick.refused("dispatch", "w", "a=Go", flag) and not quick.work.exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "w a=Go --wait",
+        "w --wait a=Go",
+        "--wait w a=Go",
+        "w a=Go --wait --budget '$5'",
+        "w a=Go --wait 1m",
+        "w --wait 1st=Go",
+        "--wait 2fa a=Go",
+    ],
+)
+def test_wait_needs_no_time_wherever_it_stands(quick, line):
+    assert "| the answer" in quick.shell(f"pmd dispatch {line}").stdout
+
+
+def test_wait_takes_wait_and_a_lane_may_follow_a_slash(quick):
+    quick.run("dispatch", "w", "a=Go", "b=Go")
+    for words in (["--wait", 60], ["--wait"], ["--wait-sec", "1m"]):
+        quick.run("wait", "w", *words)
+    for verb in ("collect", "status", "wait", "kill"):
+        assert [lane["name"] for lane in quick.json(verb, "w/b")["lanes"]] == ["b"]
+    assert [lane["name"] for lane in quick.json("collect", "w/b", "w/a")["lanes"]] == ["b", "a"]
+    assert "the answer" in quick.run("log", "w/a").stdout
+
+
+@pytest.mark.parametrize(
+    ("guess", "right"),
+    [
+        ("run w 'a=Say hi'", "dispatch w 'a=Say hi'"),
+        ("dispach w a=Go", "dispatch w a=Go"),
+        ("list", "status"),
+        ("dispatch w a=Go --parallel 4", "dispatch w a=Go --jobs 4"),
+        ("dispatch w a=Go -j 4", "dispatch w a=Go --jobs 4"),
+        ("dispatch w a=Go --timeout=5m", "dispatch w a=Go --deadline=5m"),
+        ("dispatch w a=Go --max_turns 3", "dispatch w a=Go --max-turns 3"),
+        ("dispatch w --tool read a=Go", "dispatch w --tools read a=Go"),
+    ],
+)
+def test_a_near_miss_gets_a_corrected_command_that_works(quick, guess, right):
+    assert quick.shell(f"pmd {guess}", code=2).stderr.endswith(f" pmd {right}\n") and not quick.work.exists()
+    quick.shell(f"pmd {right}")
+
+
+def test_a_name_in_use_gets_a_free_one_and_no_advice_to_release_the_source(box):
+    box.run("dispatch", "q", "a=Go", "--wait")
+    stand_in.install(box)
+    box.run("dispatch", "q-2", "a=Go")
+    refusal = box.refused("dispatch", "q", "a=More", "--from", "q/a")
+    assert "release" not in refusal
+    box.run("dispatch", re.findall(r"q-\d+", refusal)[-1], "a=More", "--from", "q/a")
+
+
+def test_from_says_when_the_new_lane_has_fewer_tools_than_its_source(box):
+    box.run("dispatch", "q", "a=Go", "--tools", "read,bash,edit", "--wait")
+    stand_in.install(box)
+    assert "bash,edit" in box.run("dispatch", "fewer", "a=More", "--from", "q/a").stderr
+    assert not box.run("dispatch", "same", "a=More", "--from", "q/a", "--tools", "edit,bash,read,ls").stderr
