@@ -155,12 +155,13 @@ def test_forty_files_are_migrated_in_one_call_on_a_provider_that_allows_four_req
     for n in range(40):
         edit = call("write", {"path": f"src/file{n}.js", "content": "migrated\n"}, delay=0.2)
         lanes.append(f"file{n}={repo.model.script(edit, say(f'Migrated {n}.')).brief}")
-    repo.run("dispatch", "migrate", *lanes, "--tools", "write", "--worktree", "--jobs", 4, "--budget", 5)
-    while (done := repo.run("collect", "migrate", "--wait", 100, code=None)).returncode == 3:
-        pass
+    flags = ["--tools", "write", "--worktree", "--jobs", 4, "--budget", 5, "--wait", 150]
+    done = repo.run("dispatch", "migrate", *lanes, *flags, code=None)
+    while done.returncode == 3:  # on a slow machine
+        done = repo.run("collect", "migrate", "--wait", 150, code=None)
     assert (done.returncode, repo.model.turned_away) == (0, 0), done.stdout
     assert all(f"| Migrated {n}.\n" in done.stdout for n in range(40))
-    assert len(own_words(done.stdout)) < 3000, done.stdout
+    assert len(own_words(done.stdout + done.stderr)) < 3000, done.stdout
     repo.shell(done.stdout.partition("Apply: ")[2].splitlines()[0])
     assert len(list(repo.project.glob("src/*.js"))) == 40
 
@@ -176,7 +177,7 @@ def test_without_jobs_the_lanes_that_were_turned_away_share_a_line_and_one_resum
     report = box.run("collect", "migrate", "--wait", code=1).stdout
     assert "36 model_error" in report and len(report) < 3000, report
     [resume] = [line for line in report.splitlines() if "pmd resume" in line]
-    assert "--jobs 4" in resume and report.count("429") == 1
+    assert "--jobs 4" in resume and report.count("scripted failure") == 1
     assert len(box.run("status", "migrate").stdout) < 3000
 
 
