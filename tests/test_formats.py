@@ -179,6 +179,36 @@ def test_releasing_an_old_wave_keeps_the_work_of_the_lane_that_carried_on_in_its
     assert users_files(old_project) == START | WORK["second/a"]
 
 
+@pytest.mark.parametrize("lane", WORK)
+def test_apply_merges_an_old_lane_beside_the_users_edit_and_that_is_recorded(old_project, lane):
+    box, (wave, name), edit = old_project, lane.split("/"), {"sub/two.txt": "edited again\n"}
+    write(box.project / "sub/two.txt", edit["sub/two.txt"])
+    assert box.json("apply", wave, name)["lanes"] == [{"name": name, "applied": True}]
+    assert users_files(box) == START | WORK[lane] | edit
+    for path in WORK[lane]:
+        write(box.project / path, "reworded\n")
+    box.run("collect", wave)
+    assert f"lane {name} " not in box.run("release", wave, code=None).stderr
+
+
+@pytest.mark.parametrize("order", [list, reversed], ids=["oldest first", "newest first"])
+def test_old_waves_are_applied_in_either_order_and_then_released(old_project, order):
+    for wave in order(["lone", "first", "second", "copies"]):
+        old_project.run("apply", wave)
+        old_project.run("collect", wave)
+    assert users_files(old_project) == START | WORK["lone/a"] | WORK["copies/a"] | WORK["copies/b"]
+    old_project.run("collect", DELEGATE)
+    old_project.run("release", "--all")
+    assert_nothing_is_left(old_project)
+
+
+def test_an_old_lanes_patch_holds_only_its_own_work_after_its_continuation_is_released(old_project):
+    old_project.run("release", "second", "--force")
+    old_project.git("gc", "-q", "--prune=now")
+    collect_and_apply(old_project, "first", "a")
+    assert users_files(old_project) == START | WORK["first/a"]
+
+
 @pytest.mark.parametrize(("ending", "outcome", "code"), [("wait", "completed", 0), ("kill", "aborted", 1)])
 def test_a_wave_that_the_released_pmd_still_runs_is_seen_to_its_end(repo, released_pmd, ending, outcome, code):
     box, go = repo, threading.Event()

@@ -1,0 +1,134 @@
+"""Lanes that write in worktrees, and ways to look at a checkout."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from . import toolchain
+from .model import bash, say
+from .sandbox import PATIENCE, until, write
+
+COMMIT = "git -c user.name=a -c user.email=a@localhost commit -qam change"
+LINES = "1\n2\n3\n4\n5\n6\n7\n8\n9\n"
+
+
+def substitute(old, new, name="lines.txt"):
+    """A command that edits a file in place, on any system."""
+    return f"perl -pi -e s/{old}/{new}/ {name}"
+
+
+def lanes(box, **commands):
+    """Dispatch's arguments for lanes that each run one command, and then answer."""
+    briefs = (f"{name}={box.model.script(bash(command), say('ok')).brief}" for name, command in commands.items())
+    return [*briefs, "--tools", "bash"]
+
+
+def work(box, wave="w", flags=("--worktree",), options=None, **commands):
+    """Run such lanes to their end, and collect them."""
+    return box.run("dispatch", wave, *lanes(box, **commands), *flags, "--wait", PATIENCE, **options or {})
+
+
+def carry_on(box, source, wave="more", **commands):
+    return work(box, wave, ["--from", source], **commands)
+
+
+def run_printed_apply(box, output, **options):
+    (line,) = (line for line in output.splitlines() if line.startswith("Apply: "))
+    box.shell(line.removeprefix("Apply: "), **options)
+
+
+def worktree(box, wave="w", name="a", **options):
+    return next(Path(lane["worktree"]) for lane in box.json("status", wave, **options)["lanes"] if lane["name"] == name)
+
+
+def patch(box, wave="w", name="a", **options):
+    return Path(box.json("collect", wave, name, code=None, **options)["lanes"][0]["patch"])
+
+
+def patched(box, wave="w", name="a", **options):
+    """The names of the files in a lane's patch."""
+    lines = patch(box, wave, name, **options).read_text(errors="replace").splitlines()
+    return sorted({line.rpartition(" b/")[2] for line in lines if line.startswith("diff --git ")})
+
+
+def put(folder, contents):
+    for name, content in contents.items():
+        write(folder / name, content)
+
+
+def commit(box, contents):
+    put(box.project, contents)
+    box.git("add", "-A")
+    box.git("commit", "-qm", "More")
+
+
+def ignore(box, *patterns):
+    commit(box, {".gitignore": "".join(f"{pattern}\n" for pattern in patterns)})
+
+
+def files(folder):
+    """The text of each file in a checkout, or where it leads, outside git's and pi's own folders."""
+    paths = (path for path in folder.rglob("*") if path.relative_to(folder).parts[0] not in (".git", ".pi"))
+    return {
+        str(path.relative_to(folder)): f"-> {os.readlink(path)}"
+        if path.is_symlink()
+        else path.read_bytes().decode("latin-1")
+        for path in paths
+        if path.is_symlink() or path.is_file()
+    }
+
+
+def assert_nothing_is_left(box):
+    assert box.files() == [] and not list(box.root.glob(".local/state/pmd/worktrees/*"))
+    assert len(box.git("worktree", "list").splitlines()) == 1
+    assert box.git("for-each-ref", "--format=%(refname)") == box.git("symbolic-ref", "HEAD")
+
+
+class Gate:
+    """A shell command that, while the gate is shut, says that it has come and waits."""
+
+    def __init__(self, box, name="gate"):
+        self.flag, self.arrivals = box.root / f"{name}.shut", box.root / f"{name}.pids"
+        self.command = (
+            f"[ ! -e {self.flag} ] || echo $$ >> {self.arrivals}; while [ -e {self.flag} ]; do sleep 0.1; done"
+        )
+
+    def shut(self):
+        self.flag.touch()
+        return self
+
+    def open(self):
+        self.flag.unlink()
+
+    def reached(self, times=1):
+        """Wait for so many arrivals, and give the first one's pid."""
+        until(lambda: self.arrivals.exists() and self.arrivals.read_text().count("\n") >= times)
+        return int(self.arrivals.read_text().split()[0])
+
+
+def slow_filter(box, direction):
+    """Hold git up whenever it checks out ("smudge") or takes in ("clean") a file named *.slow."""
+    gate = Gate(box, direction)
+    write(box.project / ".git/info/attributes", "*.slow filter=slow\n")
+    box.git("config", f"filter.slow.{direction}", f"{gate.command}; cat")
+    return gate
+
+
+def heed_permissions(box):
+    """Root may read and write any file, so it runs pmd without that power."""
+    if os.geteuid() == 0:
+        assert shutil.which("setpriv"), "as root, this test needs setpriv (util-linux); or run it as another user"
+        powers = "-dac_override,-dac_read_search"
+        box.command = ["setpriv", f"--bounding-set={powers}", f"--inh-caps={powers}", *box.command]
+
+
+def git_lfs():
+    """The path of git-lfs: this machine's, or else conda-forge's."""
+    if found := shutil.which("git-lfs"):
+        return Path(found)
+    folder = toolchain.TOOLS / "git-lfs"
+    if not (folder / ".installed").exists() and not shutil.which("micromamba"):
+        sys.exit("This test needs git-lfs. Install it, or micromamba, which can fetch it.")
+    create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", "git-lfs"]
+    return toolchain.once(folder, "git-lfs", create) / "bin/git-lfs"
