@@ -29,7 +29,8 @@ Sections, each using only those above it. Up to Reports they only decide; the re
     Supervisor     a lane's steps, and following them from outside
     Dispatching    checking a wave, and starting it
     Results        collecting and releasing
-    Commands       the terminal, a function for each command, and main
+    Commands       the terminal, and a function for each command
+    Command line   the parser and main
 
 Modules that `status` does not need are imported where they are used: start-up is most of its time.
 """
@@ -52,7 +53,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from itertools import accumulate, chain, groupby
+from itertools import accumulate, chain, groupby, islice
 from typing import Any, NamedTuple, NoReturn, TextIO
 
 if sys.version_info < (3, 9):  # noqa: UP036
@@ -150,6 +151,12 @@ class Lane(NamedTuple):
     trusted: bool | None = None  # what pi is told, from all that the user has decided
     role: str | None = None
     tree: Tree | None = None
+    wave: str = ""  # these come from its wave, and are not stored with the lane
+    stem: str = ""
+    mark: str = ""
+
+    def path(self, suffix: str) -> str:
+        return self.stem + suffix
 
     @property
     def origin(self) -> str:
@@ -181,11 +188,11 @@ class Wave(NamedTuple):
     def file(self, suffix: str) -> str:
         return f"{self.folder}/{self.slug}{suffix}"
 
-    def path(self, lane: Lane, suffix: str) -> str:
-        return f"{self.folder}/{self.slug}-{lane.name}{suffix}"
+    def enrol(self, lane: Lane) -> Lane:
+        return lane._replace(wave=self.slug, stem=self.file(f"-{lane.name}"), mark=f"{self.id}-{lane.name}")
 
-    def mark(self, lane: Lane) -> str:
-        return f"{self.id}-{lane.name}"
+    def spawns_at_once(self, lane: Lane) -> bool:
+        return not (lane.tree or lane.prepare) and lane in self.lanes[: self.jobs]
 
 
 class Record(NamedTuple):
@@ -201,6 +208,7 @@ class Record(NamedTuple):
     fault: str | None = None  # what kept the supervisor from its job
     output: str = ""  # the end of a failed command's
     checked: bool = False
+    passed_over: bool = False  # it failed its check, and `apply` has said that its work will be dropped
     start: str = ""  # the commit that the worktree starts from
     result: str = ""  # a commit on top of it, once there is one
     seen: str = ""  # a git tree of the worktree as pmd last saw it
@@ -249,6 +257,11 @@ def is_inside(path: str, folder: str) -> bool:
     return (path + "/").startswith(folder.rstrip("/") + "/")
 
 
+def parents(path: str) -> list[str]:
+    """The folders above a path, outermost first. The root is spelled as the empty string."""
+    return [path[: slash.start()] for slash in re.finditer("/", path)]
+
+
 def one_line(text: str, width: int) -> str:
     line = " ".join(text[: width * 4].split())
     return line if len(line) <= width else line[: width - 1] + "…"
@@ -283,7 +296,7 @@ ROLE_INSTRUCTIONS = {
 
 # Its settings arrive as JSON in the environment, so that no user's text becomes source.
 GUARD = r"""// pmd's guard: what only an extension inside pi can keep.
-import { appendFileSync, existsSync, readFileSync, realpathSync } from "node:fs";
+import { appendFileSync, existsSync, readFileSync, readlinkSync, realpathSync } from "node:fs";
 import { homedir } from "node:os";
 import { basename, dirname, join, resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -291,8 +304,18 @@ import { setTimeout as sleep } from "node:timers/promises";
 const lane = JSON.parse(process.env.PMD_GUARD);
 const read = (file) => readFileSync(file, "utf8");
 const isInside = (path, folder) => `${path}/`.startsWith(`${folder}/`);
-const real = (path) => (existsSync(path) ? realpathSync.native(path) : join(real(dirname(path)), basename(path)));
 const sum = (numbers) => numbers.reduce((total, number) => total + Number(number), 0);
+
+// Where a write would land, although the file, its folder or a link's target may not exist yet.
+function real(path, links = 40) {
+  if (existsSync(path)) return realpathSync.native(path);
+  const folder = real(dirname(path), links);
+  try {
+    return links ? real(resolve(folder, readlinkSync(path)), links - 1) : path;
+  } catch {
+    return join(folder, basename(path));
+  }
+}
 
 async function until(condition, seconds) {
   const end = Date.now() + 1000 * seconds;
@@ -467,7 +490,7 @@ export default function (pi) {
 
 SIGNATURE = "Written by `pmd setup`, which replaces or removes this file."
 
-HOST_EXTENSION = r"""// Shows pmd's lanes in pi. __SIGNATURE__
+HOST_EXTENSION = r"""// Shows pmd's lanes in pi. Written by `pmd setup`, which replaces or removes this file.
 import { execFile } from "node:child_process";
 import { existsSync, mkdirSync, readdirSync, readFileSync, statSync, unlinkSync, writeFileSync } from "node:fs";
 import { delimiter, join } from "node:path";
@@ -484,7 +507,8 @@ function attempt(action) {
 
 export default function (pi) {
   if (process.env.PI_MINIMAL_DISPATCH_CHILD) return;
-  let session, timer, view, changedAt, askedAt;
+  let session, timer, view;
+  let askedAt = 0;
   let mayWake = false; // not after Esc, and not before the user has spoken
 
   function pmd(...args) {
@@ -512,16 +536,16 @@ export default function (pi) {
   }
 
   // The work directory changes when a lane starts, ends or is collected, so pmd is asked only then.
-  const lastChange = () => attempt(() => statSync(view.workDir).mtimeMs);
+  const isCurrent = () => view?.changedAt === attempt(() => `${statSync(view.workDir, { bigint: true }).mtimeNs}`);
   async function poll() {
     pay();
-    const stale = view?.line && Date.now() > askedAt + 15000; // a supervisor that dies changes nothing
-    if (!askedAt || stale || lastChange() !== changedAt) {
-      [changedAt, askedAt] = [lastChange(), Date.now()];
+    // A supervisor that dies changes nothing there, and a faulty config may have been mended.
+    if (!isCurrent() || ((!view || view.line) && Date.now() > askedAt + 15000)) {
+      [view, askedAt] = [undefined, Date.now()];
       view = JSON.parse((await pmd("status", "--host")).out);
       session.ui.setStatus("pmd", view.line || undefined);
     }
-    if (lastChange() === changedAt && session.isIdle()) announce();
+    if (view && isCurrent() && session.isIdle()) announce();
   }
 
   async function keepPolling() {
@@ -532,8 +556,8 @@ export default function (pi) {
   pi.on("session_start", (_, ctx) => {
     session = ctx;
     // pi calls a folder without a setup trusted, although nobody has decided so.
-    const trusted = ctx.isProjectTrusted() && setup.some((name) => existsSync(join(ctx.cwd, name)));
-    process.env.PMD_TRUST = `${trusted ? "yes" : "no"}:${ctx.cwd}`;
+    const decided = setup.some((name) => existsSync(join(ctx.cwd, name)));
+    process.env.PMD_TRUST = decided ? `${ctx.isProjectTrusted() ? "yes" : "no"}:${ctx.cwd}` : "";
     if (pi.appendUsage) attempt(() => mkdirSync(bills, { recursive: true, mode: 0o700 }));
     if (ctx.hasUI) keepPolling();
   });
@@ -566,7 +590,7 @@ name: pmd
 description: Run sub-agents from bash. Use to survey or change many things in parallel, to compare models, or to \
 hand off a bounded task whose details would flood your context.
 ---
-<!-- __SIGNATURE__ -->
+<!-- Written by `pmd setup`, which replaces or removes this file. -->
 
 Delegate work that is independent and fits a brief: a lane sees nothing of this conversation, and loads no skills (a
 brief can point to a SKILL.md). A brief is text, @file or @- (stdin). Names are lower-case kebab-case.
@@ -601,34 +625,29 @@ pmd dispatch --spec - --wait <<<'{"wave": "best", "lanes": [{"name": "a", "brief
 """
 
 # Python compiles a script on every call, which takes longer than most of pmd's commands.
-LAUNCHER = """\
-#!__PYTHON__
-# Runs pmd.py from cached bytecode. __SIGNATURE__
-import marshal, os, sys
+LAUNCHER = """
+# Runs pmd.py from cached bytecode. Written by `pmd setup`, which replaces or removes this file.
+import contextlib, marshal, os, sys, zlib
 
 path = os.path.join(os.path.dirname(os.path.realpath(__file__)), __SOURCE__)
 folder = (os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) + "/pmd"
-cache = f"{folder}/{path.replace('/', '%')[-200:]}.{sys.hexversion:x}"
+cache, code = f"{folder}/{zlib.crc32(os.fsencode(path)):x}-{sys.hexversion:x}", None
 try:
-    with open(path, "rb") as file:
-        source = file.read()
+    source = open(path, "rb").read()
 except OSError as error:
-    sys.exit(f"pmd: cannot read {path}: {error.strerror}; install pmd again, or run its setup")
-try:
-    with open(cache, "rb") as file:  # it holds the whole source, so it can never be stale
-        known, code = marshal.loads(file.read() if os.fstat(file.fileno()).st_uid == os.geteuid() else b"")
-except (OSError, EOFError, ValueError, TypeError):
-    known = None
-if known != source:
-    code = compile(source, path, "exec")
-    try:
+    print(f"pmd: cannot read {path}: {error.strerror}; install pmd again, or run its setup", file=sys.stderr)
+    sys.exit(2)
+with contextlib.suppress(OSError), open(cache, "rb") as file:  # it starts with the source, so it is never stale
+    if os.stat(cache).st_uid == os.geteuid() and file.read(len(source)) == source:
+        checksum, data = file.read(8), file.read()
+        code = marshal.loads(data) if checksum == b"%08x" % zlib.crc32(data) else None
+if not code:
+    data = marshal.dumps(code := compile(source, path, "exec"))
+    with contextlib.suppress(OSError):
         os.makedirs(folder, 0o700, exist_ok=True)
-        with open(f"{cache}.{os.getpid()}", "wb") as file:
-            marshal.dump((source, code), file)
-        os.replace(file.name, cache)
-    except OSError:
-        pass
-del known, source
+        with open(cache, "wb") as file:
+            file.write(source + b"%08x" % zlib.crc32(data) + data)
+del source, data
 exec(code, {"__name__": "__main__", "__file__": path})
 """
 
@@ -742,7 +761,7 @@ STORED_RULES = {
     **dict.fromkeys(("tools", "host", "sessionId", "machine", "pidSpace", "signature"), STRING),
     **dict.fromkeys(("step", "lstart", "stop", "fault", "output"), STRING),
     **dict.fromkeys(("startedAt", "stepAt", "endedAt", "unsealedSince"), MOMENT),
-    **dict.fromkeys(("provenModel", "trusted", "checked"), SWITCH),
+    **dict.fromkeys(("provenModel", "trusted", "checked", "passedOver"), SWITCH),
     **dict.fromkeys(("id", "start", "result", "seen"), HEX),
     **dict.fromkeys(("piBin", "repo"), TEXT),
 }
@@ -850,10 +869,11 @@ TOOL_END = b'{"type":"tool_execution_end"'
 TOOL_UPDATE = b'{"type":"tool_execution_update"'
 # Lines that only repeat others. Should pi reorder its keys, they are parsed and then ignored.
 REPEATS = (b'{"type":"message_start"', b'{"type":"turn_end"', b'{"type":"agent_end"', TOOL_UPDATE)
+LONG_STRING = rb'("(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\.){0,2000})[^"\\]*(?:\\.[^"\\]*)*("|\\?\Z)'  # its start, and its end
 # A provider's words for a reply that is not over. pi reports them as "stop", or as an error.
 UNFINISHED = ("pause_turn", "queued", "in_progress", "model_context_window_exceeded")
 # pi checks these before it loads the guard, and says so only on stderr.
-PI_REFUSALS = r'Model ".*" (not found|is ambiguous)|Unknown provider|No (API key|models? )'
+PI_REFUSALS = r'Model ".*" (not found|is ambiguous)|Unknown provider|No (API key|models? )|Failed to load ext'
 REVOKED_LOGIN = r"(?s)OAuth refresh failed.*(invalid_grant|\b40[013]\b)"
 
 
@@ -942,34 +962,6 @@ def parse_lines(lines: Iterable[bytes], every_delta: bool) -> Iterator[Json]:
             updates.clear()
             yield parse_tool_end(line) if line.startswith(TOOL_END) else parse_line(line)
     yield from map(parse_line, updates)
-
-
-class Scanner:
-    """Turns blocks of pi's output into events. Unless it is `verbatim`, it drops deltas and cuts long strings."""
-
-    def __init__(self, verbatim: bool = False) -> None:
-        self.verbatim = verbatim
-        self.torn = bytearray()  # the start of a line whose end is yet to come
-        self.allowance = 1 << 16
-
-    def events(self, blocks: Iterable[bytes]) -> Iterator[Json]:
-        return parse_lines(chain.from_iterable(map(self.split, blocks)), self.verbatim)
-
-    def split(self, block: bytes) -> list[bytes]:
-        lines = io.BytesIO(block).readlines()
-        tail = lines.pop() if lines and not block.endswith(b"\n") else b""
-        if lines:
-            lines[0], self.torn, self.allowance = bytes(self.torn) + lines[0], bytearray(), 1 << 16
-        if not self.torn.startswith(REPEATS):
-            self.torn += tail
-        if len(self.torn) > self.allowance and not self.verbatim:
-            string = rb'("(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\.){0,2000})[^"\\]*(?:\\.[^"\\]*)*("|\\?\Z)'
-            pieces = (bytes(self.torn[start : start + (1 << 16)]) for start in range(0, len(self.torn), 1 << 16))
-            short = b""
-            for piece in pieces:  # the pattern's memory grows with its input
-                short = re.sub(string, rb"\1\2", short + piece)
-            self.torn, self.allowance = bytearray(short), max(2 * len(short), 1 << 16)
-        return lines
 
 
 class Progress:
@@ -1106,6 +1098,37 @@ class Progress:
             self.answers += filter(None, self.verdicts.values() if self.answered else ())
 
 
+class Scanner:
+    """Folds blocks of pi's output into a Progress. Unless it is `verbatim`, it drops deltas and cuts long strings."""
+
+    def __init__(self, verbatim: bool = False) -> None:
+        self.verbatim, self.progress = verbatim, Progress()
+        self.listener: Callable[[Json], None] = lambda _: None
+        self.offset = 0
+        self.torn = bytearray()  # the start of a line whose end is yet to come
+        self.allowance = 1 << 16
+
+    def scan(self, blocks: Iterable[bytes]) -> Progress:
+        for event in parse_lines(chain.from_iterable(map(self.split, blocks)), self.verbatim):
+            self.progress.absorb(event)
+            self.listener(event)
+        return self.progress
+
+    def split(self, block: bytes) -> list[bytes]:
+        self.offset += len(block)
+        lines = io.BytesIO(block).readlines()
+        tail = lines.pop() if lines and not block.endswith(b"\n") else b""
+        if lines:
+            lines[0], self.torn, self.allowance = bytes(self.torn) + lines[0], bytearray(), 1 << 16
+        for start in range(0, len(tail), 1 << 16):  # in pieces, since the pattern's memory grows with its input
+            if not self.torn.startswith(REPEATS):
+                self.torn += tail[start : start + (1 << 16)]
+            if len(self.torn) > self.allowance and not self.verbatim:
+                self.torn = bytearray(re.sub(LONG_STRING, rb"\1\2", bytes(self.torn)))
+                self.allowance = max(2 * len(self.torn), 1 << 16)
+        return lines
+
+
 class Status(NamedTuple):
     """All that is known of a lane at one moment."""
 
@@ -1149,6 +1172,8 @@ def misconfiguration(status: Status) -> str:
         "model": f"unknown model {name}; see pi --list-models, and choose one with --model",
         "login": f"no login for {name}; run /login in pi, or choose another --model",
     }.get(kind) or one_line(status.err_tail, 300)
+    if lane.tree and "Failed to load ext" in problem:
+        return f"{problem}. If it needs the project's dependencies, install them with --prepare"
     advice = f". Set the {lane.role}'s model in {ROLES_FILE}, or pass --model inherit (from pi) or --model NAME"
     return problem + (advice if lane.role and kind in ("model", "login", "") else "")
 
@@ -1228,16 +1253,17 @@ class Change(NamedTuple):
     diffstat: str
     unapplied: bool
     worktree: str | None  # unless a continuation has taken it over
+    notes: list[str]
 
 
 class Collected(NamedTuple):
     status: Status
     artifact: str | None = None
-    text: str | None = None
-    earlier: str = ""  # what the lane reported before its last words
     notes: Sequence[str] = ()
     change: Change | None = None
     delivered: bool = True
+    text: str | None = None
+    earlier: str = ""  # what the lane reported before its last words
 
 
 def printable(text: str) -> str:
@@ -1345,9 +1371,9 @@ def lane_json(lane: Lane, **fields: object) -> Json:
     return {"name": lane.name, **fields, **({"worktree": lane.tree.path} if lane.tree else {})}
 
 
-def lane_paths(wave: Wave, lane: Lane) -> Json:
+def lane_paths(lane: Lane) -> Json:
     suffixes = {"briefPath": BRIEF, "eventsPath": EVENTS, "errPath": ERR}
-    return {key: wave.path(lane, suffix) for key, suffix in suffixes.items()}
+    return {key: lane.path(suffix) for key, suffix in suffixes.items()}
 
 
 def status_json(wave: Wave, statuses: Sequence[Status]) -> Json:
@@ -1382,7 +1408,7 @@ def collect_json(wave: Wave, results: Sequence[Collected]) -> Json:
         | {"stopReason": status.progress.stop_reason or None}
         | given({"reason": "; ".join(notes) or None, "text": text, "earlier": earlier or None})
         | given({"patch": change and change.patch})
-        for status, artifact, text, earlier, notes, change, delivered in results
+        for status, artifact, notes, change, delivered, text, earlier in results
     ]
     return {"wave": wave.slug, "lanes": lanes}
 
@@ -1402,16 +1428,16 @@ def excerpt(text: str, allowance: int, source: str) -> str:
     return shown
 
 
-def result_lines(wave: Wave, result: Collected, wide: bool, mixed: bool) -> Iterator[str | tuple[str, str]]:
+def result_lines(result: Collected, wide: bool, mixed: bool) -> Iterator[str | tuple[str, str]]:
     """A lane's part of a report: pmd's own lines, and the lane's texts, each with where to find it whole."""
-    status, artifact, text, earlier, notes, change, _ = result
+    status, artifact, notes, change, _, text, earlier = result
     summary = (change.diffstat.rpartition("\n")[2].strip() or "no changes") if change and wide else ""
     summary = re.sub(r", (\d+) \w+\((.)\)", r" \2\1", summary.replace(" changed", ""))
     detail = (status.error or activity(status)) if wide else remarks(status)
     place = nearby(artifact) if artifact and not wide else None
     facts = [status.outcome, status.progress.model * mixed, place, summary, *notes, detail]
     yield f"== {status.lane.name}: " + " · ".join(dict.fromkeys(filter(None, facts)))
-    log = command("log", wave.slug, status.lane.name)
+    log = command("log", status.lane.wave, status.lane.name)
     if earlier and not (wide and status.suspect):
         yield from ("Earlier, it reported:", (earlier, log), "In the end:")
     if text and (words := status.progress.text if wide and status.suspect else text):
@@ -1437,7 +1463,7 @@ def next_steps(wave: Wave, results: Sequence[Collected]) -> Iterator[str]:
     if suspects := [each.status for each in results if each.status.suspect and not each.status.alive]:
         crowded = len(wave.lanes) > 1 and any(re.search(r"(?i)\b429\b|rate.?limit", s.error or "") for s in suspects)
         pace = ["--jobs", str(max(1, min(4, (wave.jobs or len(wave.lanes)) // 2)))] if crowded else []
-        yield on("resume", suspects, *pace, "--wait")
+        yield on("resume", suspects, *pace, *(["--budget", f"{wave.budget:g}"] if wave.budget else []), "--wait")
 
 
 def collect_lines(wave: Wave, results: Sequence[Collected]) -> list[str]:
@@ -1446,7 +1472,7 @@ def collect_lines(wave: Wave, results: Sequence[Collected]) -> list[str]:
     wide, mixed, by_name = len(results) > WIDE, len(models_of(statuses)) > 1, {r.status.lane.name: r for r in results}
     for group in alike(statuses):
         shared = [f"== {shared_line(group)}"]
-        parts += shared if len(group) > 1 else result_lines(wave, by_name[group[0].lane.name], wide, mixed)
+        parts += shared if len(group) > 1 else result_lines(by_name[group[0].lane.name], wide, mixed)
     waiting = f". Next: {command('collect', wave.slug, '--print', '--wait')}" * (exit_code(statuses) == RUNNING)
     parts += [*next_steps(wave, results), totals_line(wave, statuses) + waiting]
     budget = PRINT_BUDGET - sum(weight(part) for part in parts if isinstance(part, str))
@@ -1457,14 +1483,58 @@ def collect_lines(wave: Wave, results: Sequence[Collected]) -> list[str]:
     return list(filter(None, parts))
 
 
-def checkpoint(wave: Wave, status: Status, brief: str) -> str:
+def collected_code(results: Sequence[Collected]) -> int:
+    return exit_code([each.status for each in results]) or (
+        DONE if all(each.delivered for each in results) else SUSPECT
+    )
+
+
+def delegate_summary(status: Status) -> tuple[Json, str]:
+    lane, progress, record = status[:3]
+    model, thinking = progress.model or lane.model, text_at(progress.guard, "thinking") or lane.thinking
+    elapsed = round(max(0, (record.ended_at or 0) - (record.started_at or NEVER)), 1)
+    data = {"role": lane.role, "model": model, "thinking": thinking, "outcome": status.outcome, "turns": progress.turns}
+    cells = [lane.role, model, f"thinking {thinking}", status.outcome, f"{elapsed}s", count(progress.turns, "turn")]
+    line = " · ".join([*map(str, cells), *usage_cells(progress.usage)])
+    return data | {"durationSec": elapsed, "usage": usage_json([status])}, line
+
+
+def overview_lines(waves: Sequence[tuple[Wave, Sequence[Status], dict[str, list[str]]]]) -> list[str]:
+    rows, pending = [], []
+    for wave, statuses, chores in waves:
+        age = f"{duration(statuses[0].now - wave.owner.started_at)} ago"
+        cost = usage_cells(total(status.progress.usage for status in statuses))[1]
+        left = ", ".join(f"{len(names)} {chore}" for chore, names in chores.items() if names)
+        rows.append([wave.slug, age, tally(status.outcome or "running" for status in statuses), cost, left])
+        pending += [wave.slug] if left or exit_code(statuses) == RUNNING else []
+    usage = usage_cells(total(status.progress.usage for _, statuses, _ in waves for status in statuses))
+    last = " · ".join([count(len(rows), "wave"), *usage, f"to attend to: {listing(pending[::-1], 5) or 'none'}"])
+    return [
+        *aligned(rows),
+        f"{last}. To delete the rest: {command('release', '--all')}" if rows[len(pending) :] else last,
+    ]
+
+
+def landing(lane: Lane, outcome: Json) -> str:
+    if "blocked" in outcome:
+        causes = "untracked (git add or move it), unwritable, or holding what git would not give back"
+        return f"nothing changed; in the way: {listing(outcome['blocked'], 40)}. Each is {causes}"
+    if "conflicts" in outcome and "applied" in outcome:
+        return f"applied; resolve the conflicts in {listing(outcome['conflicts'], 40)}"
+    if "conflicts" in outcome:
+        markers = command("apply", lane.wave, lane.name, "--allow-conflicts")
+        return f"nothing changed; it conflicts in {listing(outcome['conflicts'], 40)}. To write markers: {markers}"
+    return "applied" if "applied" in outcome else f"not applied: {outcome['error']}"
+
+
+def checkpoint(status: Status, brief: str) -> str:
     lane, progress, record = status[:3]
     earlier = sum(progress.tools_used.values()) - len(progress.recent_calls)
     unfinished = [*progress.interrupted_calls, *progress.open_calls.values()]
     risky = sorted({*progress.tools_used, *(call.tool for call in unfinished)} - set(split_tools(DEFAULT_TOOLS)))
     texts = [*progress.answers, *([] if progress.answered else [progress.text, "".join(progress.fragments)])]
     quotes = {
-        "Task": brief if len(brief) <= 2000 else f"{brief[:2000]}\n[cut; the whole brief: {wave.path(lane, BRIEF)}]",
+        "Task": brief if len(brief) <= 2000 else f"{brief[:2000]}\n[cut; the whole brief: {lane.path(BRIEF)}]",
         "Last text": "\n\n".join(filter(None, dict.fromkeys(texts))),
         f"The end of the output of --{record.stop}": record.output,
     }
@@ -1479,9 +1549,9 @@ def checkpoint(wave: Wave, status: Status, brief: str) -> str:
     if risky:
         sections["Effects on disk"] = f"May remain in {lane.cwd}, from {listing(risky)}. Nothing was undone."
     title = "To start over, with that mended" if status.outcome == "configuration_error" else "To continue"
-    sections[title] = command("resume", wave.slug, lane.name, "--wait")
+    sections[title] = command("resume", lane.wave, lane.name, "--wait")
     body = (f"## {title}\n{text}\n" for title, text in sections.items())
-    return "\n".join([f"# Checkpoint of {wave.slug}/{lane.name}: not finished\n", *body])
+    return "\n".join([f"# Checkpoint of {lane.wave}/{lane.name}: not finished\n", *body])
 
 
 class Narrator:
@@ -1529,9 +1599,9 @@ PI_SETUP = [f".pi/{name}" for name in ("settings.json", "extensions", "mcp.json"
 LANE_FILES = (RECORD, EVENTS, ERR, OUTPUT, SESSION, BRIEF, KILL, DRAFT, ARTIFACT + RECEIPT, PATCH + RECEIPT, LOCK)
 WAVE_FILES = (TURNS, SPENT, TOLD, GUARD_FILE, MANIFEST)
 # Folders that a tool can make again. Their files are nobody's work.
-CACHES = re.compile(
-    r"__pycache__|.*\.(egg-info|pyc|tsbuildinfo)|node_modules|\.?venv|vendor|Pods|\.(\w+[-_]?)?cache|\.DS_Store"
-    r"|\.(tox|nox|gradle|next|turbo|yarn|pnpm-store|hypothesis|coverage|terraform|pi)"
+CACHES = (
+    r"(^|/)(__pycache__|node_modules|\.?venv|vendor|Pods|[^/]*\.(egg-info|pyc|tsbuildinfo)|\.\w*cache|\.DS_Store"
+    r"|\.(tox|nox|gradle|next|turbo|yarn|pnpm-store|hypothesis|coverage|terraform|pi/(npm|git|work)))/?$"
 )
 
 
@@ -1588,8 +1658,18 @@ def replace(path: str, data: bytes, draft: str) -> None:
         os.replace(draft, path)
 
 
-def list_folder(folder: str) -> list[str]:
-    with refusing(f"list {folder}", "choose another --work-dir"), suppress(FileNotFoundError):
+def write(stream: TextIO, text: str) -> None:
+    stream.write(printable(text))
+    stream.flush()
+
+
+def warn(*messages: str) -> None:
+    with suppress(OSError):
+        write(sys.stderr, "".join(f"pmd: {message}\n" for message in messages if message))
+
+
+def list_folder(folder: str, remedy: str = "choose another --work-dir") -> list[str]:
+    with refusing(f"list {folder}", remedy), suppress(FileNotFoundError):
         return os.listdir(folder)
     return []
 
@@ -1630,15 +1710,18 @@ def is_local(wave: Wave) -> bool:
 def signature(wave: Wave) -> str:
     import hashlib
 
-    powers = [wave.id, wave.pi_bin, [(lane.cwd, lane.prepare, lane.check, lane.approve) for lane in wave.lanes]]
+    powers = [wave.id, wave.pi_bin, [(lane.origin, lane.prepare, lane.check, lane.approve) for lane in wave.lanes]]
     return hashlib.blake2s(json.dumps(powers).encode(), key=machine_key()[32:64].encode()).hexdigest()
 
 
 def manifest_bytes(wave: Wave) -> bytes:
-    lanes = [to_json(lane) | lane_paths(wave, lane) | {"tree": lane.tree and to_json(lane.tree)} for lane in wave.lanes]
+    def stored(record: Lane | Owner | Tree) -> Json:
+        return {key: value for key, value in to_json(record).items() if key in STORED_RULES and key != "stem"}
+
+    lanes = [stored(lane) | lane_paths(lane) | {"tree": lane.tree and stored(lane.tree)} for lane in wave.lanes]
     header = {"formatVersion": FORMAT, "wave": wave.slug, "id": wave.id, "piBin": wave.pi_bin}
     pace = {"killGraceMs": wave.kill_grace_ms, "jobs": wave.jobs, "budget": wave.budget, "signature": wave.signature}
-    return json.dumps(header | pace | {"owner": to_json(wave.owner), "lanes": lanes}, indent=1).encode() + b"\n"
+    return json.dumps(header | pace | {"owner": stored(wave.owner), "lanes": lanes}, indent=1).encode() + b"\n"
 
 
 def parse_manifest(data: bytes, folder: str, slug: str) -> Wave:
@@ -1660,7 +1743,8 @@ def parse_manifest(data: bytes, folder: str, slug: str) -> Wave:
             raise Refusal("not a manifest that pmd wrote for this wave")
         fields = fields_from(values, Wave._fields, STORED_RULES)
         owner = Owner(**fields_from(values["owner"], Owner._fields, STORED_RULES))
-        return Wave(slug, folder, owner=owner, **fields | {"lanes": tuple(map(parse_lane, fields["lanes"]))})
+        wave = Wave(slug, folder, owner=owner, **fields)
+        return wave._replace(lanes=tuple(wave.enrol(parse_lane(lane)) for lane in wave.lanes))
     except (Refusal, TypeError, KeyError, AttributeError) as error:
         problem = error if isinstance(error, Refusal) else "a field is missing"
         raise Refusal(f"{path} is damaged or foreign ({problem}); move it away") from error
@@ -1700,28 +1784,25 @@ def select_lanes(wave: Wave, names: Sequence[str]) -> list[Lane]:
     return [known[name] for name in dict.fromkeys(names or known)]
 
 
-def read_record(wave: Wave, lane: Lane) -> Record:
+def read_record(lane: Lane) -> Record:
     facts: Json = {}
-    for line in read_own(wave.path(lane, RECORD)).splitlines():
+    for line in read_own(lane.path(RECORD)).splitlines():
         facts |= parse_line(line)
     valid = {key: value for key, value in facts.items() if key in STORED_RULES and STORED_RULES[key].accepts(value)}
     return Record(**fields_from(valid, Record._fields))
 
 
-def note(wave: Wave, lane: Lane, **facts: object) -> bool:
+def note(lane: Lane, **facts: object) -> bool:
     """Add to a lane's record if possible: a full disk must not keep the lane's processes from being ended."""
     line = json.dumps({camel(field): value for field, value in facts.items()}).encode() + b"\n"
-    with suppress(OSError), open(open_own(wave.path(lane, RECORD), os.O_RDWR | os.O_APPEND), "ab", 0) as file:
+    with suppress(OSError), open(open_own(lane.path(RECORD), os.O_RDWR | os.O_APPEND), "ab", 0) as file:
         torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
         return file.write(b"\n" * torn + line) >= len(line) + torn
     return False
 
 
-def read_progress(wave: Wave, lane: Lane, verbatim: bool = False) -> Progress:
-    progress = Progress()
-    for event in Scanner(verbatim).events(read_blocks(wave.path(lane, EVENTS))):
-        progress.absorb(event)
-    return progress
+def read_progress(lane: Lane, verbatim: bool = False) -> Progress:
+    return Scanner(verbatim).scan(read_blocks(lane.path(EVENTS)))
 
 
 def decode_input(data: bytes, name: str) -> str:
@@ -1742,7 +1823,7 @@ def read_input(path: str) -> str:
         return decode_input(file.read(MAX_INPUT + 1), name)
 
 
-def read_json(path: str) -> Any:
+def read_json(path: str, required: bool = False) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> Json:
         if repeated := [key for key, times in Counter(key for key, _ in pairs).items() if times > 1]:
             raise ValueError(f"the key {repeated[0]!r} is given twice")
@@ -1751,7 +1832,7 @@ def read_json(path: str) -> Any:
     def number(text: str) -> float:  # to JavaScript, which shares the config files, 500.0 is an integer
         return int(value) if (value := float(text)).is_integer() else value
 
-    text = read_input(path) if path == "-" or os.path.exists(path) else ""
+    text = read_input(path) if required or os.path.exists(path) else ""
     try:
         return json.loads(text, object_pairs_hook=without_repeats, parse_float=number) if text.strip() else {}
     except (ValueError, RecursionError) as error:
@@ -1787,16 +1868,15 @@ def home_of(slug: str, folder: str) -> str:
     root = project_root()
     if Caller.work_dir or not is_inside(folder, root) or os.path.lexists(f"{folder}/{slug}{MANIFEST}"):
         return folder
-    top = next((each for each in upward(root) if os.path.lexists(f"{each}/.git")), root)
-    waiting = deque([Caller.folder, top])
-    for _ in range(5000 if SLUG.accepts(slug) else 0):  # so that a mistyped name is refused quickly
+    waiting = deque([Caller.folder, next((each for each in upward(root) if os.path.lexists(f"{each}/.git")), root)])
+    for _ in range(5000):  # so that a mistyped name is refused quickly
         with suppress(OSError, IndexError):
-            place = (parent := waiting.popleft()) + folder.removeprefix(root)
+            parent = waiting.popleft()
+            place = parent + folder.removeprefix(root)
             if os.path.lexists(f"{place}/{slug}{MANIFEST}") and os.path.realpath(place) == place:
                 return place
-            waiting += (
-                e.path for e in os.scandir(parent) if e.is_dir() and e.name[0] != "." and not CACHES.fullmatch(e.name)
-            )
+            children = (entry for entry in os.scandir(parent) if entry.is_dir(follow_symlinks=False))
+            waiting += (child.path for child in children if child.name[0] != "." and not re.search(CACHES, child.name))
     return folder
 
 
@@ -1867,6 +1947,22 @@ def fork(action: Callable[[], object], on_error: Callable[[str], object], keep: 
         os._exit(1)
 
 
+def detached(action: Callable[[], Json]) -> Json:
+    """The answer of an action, or its error, from a fork that sees it through even if this process is killed."""
+
+    def tell(answer: Json) -> None:
+        with open(writer, "w") as pipe:
+            json.dump(answer, pipe)
+
+    reader, writer = os.pipe()
+    pid = fork(lambda: tell(action()), lambda error: tell({"error": error}), keep=[writer])
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        answer = parse_line(pipe.read())
+    os.waitpid(pid, 0)
+    return answer or {"error": "it was cut off; run the call again to finish it"}
+
+
 def within(seconds: float, block: Callable[[], object]) -> bool:
     """Whether a call that sleeps on a lock gets it in time."""
 
@@ -1932,6 +2028,7 @@ class Turns:
 class Kin(NamedTuple):
     parent: int
     marked: bool | None  # None if its environment is hidden, as macOS does for Apple's own programs
+    group: int
 
 
 def ps(last_column: str, *selection: str) -> dict[int, tuple[int, str]]:
@@ -1951,26 +2048,28 @@ def start_time(pid: int) -> str:
 def kinship(mark: str, only: int | None = None) -> dict[int, Kin]:
     """For one process or all: its parent, and whether its environment has this NAME=VALUE."""
     table = {}
-    if not LINUX:  # there pi's title hides its environment, so it is known by that title
+    if not LINUX:
         for pid, (parent, words) in ps("command", "-E", "-ww", *(["-p", str(only)] if only else ["-A"])).items():
-            table[pid] = Kin(parent, mark in words.split() if "PATH=" in words or words.split()[:1] == ["pi"] else None)
+            known = "PATH=" in words or words.split()[:1] == ["pi"]  # pi's title hides its environment
+            with suppress(OSError):
+                table[pid] = Kin(parent, mark in words.split() if known else None, os.getpgid(pid))
         return table
     for pid in [only] if only else map(int, filter(str.isdigit, os.listdir("/proc"))):
         with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as stat:
-            state, ancestor = stat.read().rpartition(b")")[2].split()[:2]
+            state, ancestor, group = stat.read().rpartition(b")")[2].split()[:3]
             if state != b"Z":
-                table[pid] = Kin(int(ancestor), False)
+                table[pid] = kin = Kin(int(ancestor), False, int(group))
                 with open(f"/proc/{pid}/environ", "rb") as environment:
-                    table[pid] = Kin(int(ancestor), os.fsencode(mark) in environment.read().split(b"\0"))
+                    table[pid] = kin._replace(marked=os.fsencode(mark) in environment.read().split(b"\0"))
     return table
 
 
-def sweep(wave: Wave, lane: Lane, patience: float, root: Callable[[], int | None], warned: int | None = None) -> int:
-    """End what bears the lane's mark, or descends from that or from a root: one SIGTERM each, then SIGKILL."""
+def sweep(lane: Lane, patience: float, is_root: Callable[[int, Kin], bool], warned: int | None = None) -> int:
+    """End the roots, what bears the lane's mark, and all their descendants: one SIGTERM each, then SIGKILL."""
     seen, kill_at, pause = {warned}, time.monotonic() + patience, 0.002
     while time.monotonic() < kill_at + 5:  # another user's process, or one stuck in the kernel, is given up on
-        table = kinship(f"{MARKER}={wave.mark(lane)}")
-        family = {pid for pid, kin in table.items() if kin.marked} | (table.keys() & {root() or 0})
+        table = kinship(f"{MARKER}={lane.mark}")
+        family = {pid for pid, kin in table.items() if kin.marked or is_root(pid, kin)}
         while children := {pid for pid, kin in table.items() if kin.parent in family} - family:
             family |= children
         if not (family := family - {os.getpid()}):
@@ -2022,32 +2121,31 @@ def is_someone_elses(owner: Owner) -> bool:
 # Each lane has refs there: `result`; `base`, the last commit before it that was applied; and `seen`, for its folder.
 
 OLDEST_GIT = (2, 38)  # for merge-tree --write-tree
-GIT_SETTINGS = (
-    *("core.hooksPath=/dev/null", "core.fsmonitor=", "core.splitIndex=false", "core.untrackedCache=false"),
-    *("index.sparse=false", "core.safecrlf=false", "core.quotePath=false", "merge.directoryRenames=false"),
-    *("user.name=pmd", "user.email=pmd@localhost"),
-)
+GIT_SETTINGS = """core.hooksPath=/dev/null core.fsmonitor= core.splitIndex=false core.untrackedCache=false
+    index.sparse=false core.safecrlf=false core.quotePath=false merge.directoryRenames=false
+    user.name=pmd user.email=pmd@localhost"""
 GIT_POINTERS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")  # as a git hook has them
 RULE_FILES = ("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD")  # pi takes a folder's first
 PI_INSTALLS = ("-x", "**/.pi/npm/.gitignore", "-x", "**/.pi/git/.gitignore")
 
 
 class Git(NamedTuple):
-    """git in a folder: on a repository that it finds, or on the named one."""
+    """git in a folder: on the repository that it finds, or on the named one."""
 
     folder: str
     repo: str | None = None
     index_file: str | None = None
 
-    def __call__(self, *words: str, feed: Iterable[str] = (), ok: int = 0) -> str:
+    def __call__(self, verb: str, *words: str, feed: Iterable[str] | None = None, ok: int = 0) -> str:
         # Git runs programs that a repository's config names. A clone can hold a bare repository, but no .git.
         place = {"GIT_DIR": f"{self.repo}/.git", "GIT_WORK_TREE": self.folder} if self.repo else {}
         inherited = {name: value for name, value in os.environ.items() if name not in GIT_POINTERS}
-        argv = ["git", "-C", self.folder, *chain(*(("-c", setting) for setting in GIT_SETTINGS)), *words]
         environment = inherited | place | given({"GIT_INDEX_FILE": self.index_file, "LC_ALL": "C"})
-        code, output, complaint = run(argv, environment, feed=b"".join(os.fsencode(each) + b"\0" for each in feed))
+        argv = ["git", "-C", self.folder, *chain(*(("-c", setting) for setting in GIT_SETTINGS.split())), verb, *words]
+        argv += [] if feed is None else ["-z", "--stdin"]
+        code, output, complaint = run(argv, environment, feed=os.fsencode("".join(each + "\0" for each in feed or ())))
         if code not in (0, ok) or "could not open directory" in complaint:
-            raise Refusal(f"git failed in {nearby(self.folder)}: {one_line(complaint, 300)}")
+            raise Refusal(f"git failed in {nearby(self.folder)}: {one_line(complaint, 300) or f'exit {code}'}")
         return os.fsdecode(output)
 
     def line(self, *words: str) -> str:
@@ -2056,23 +2154,31 @@ class Git(NamedTuple):
     def names(self, verb: str, *words: str) -> list[str]:
         return self("--literal-pathspecs", verb, "-z", *words).split("\0")[:-1]
 
-    def commit(self, tree: str, parent: str = "", message: str = "pmd") -> str:
-        return self.line("commit-tree", "--no-gpg-sign", *(["-p", parent] if parent else []), "-m", message, tree)
+    def changes(self, old: str, new: str) -> dict[str, str]:
+        """Each file that differs, and how: A, D, M, or T for its type."""
+        fields = self.names("diff-tree", "-r", "--name-status", old, new)
+        return dict(zip(fields[1::2], fields[::2]))
 
-    def set_refs(self, refs: dict[str, str]) -> None:
-        self("update-ref", "-z", "--stdin", feed=(f"update {name}\0{commit}\0" for name, commit in refs.items()))
+    def tree_of(self, commit: str) -> str:
+        return self.line("rev-parse", commit + "^{tree}")
 
     def path_of(self, name: str) -> str:
         return self.line("rev-parse", "--path-format=absolute", "--git-path", name)
 
+    def commit(self, tree: str, parent: str = "", message: str = "pmd") -> str:
+        return self.line("commit-tree", "--no-gpg-sign", *(["-p", parent] if parent else []), "-m", message, tree)
+
+    def set_refs(self, refs: dict[str, str]) -> None:
+        self("update-ref", feed=(f"update {name}\0{commit}\0" for name, commit in refs.items()))
+
     @contextmanager
-    def scratch(self, index: str | None = None) -> Iterator[Git]:
+    def scratch(self, index: str = "") -> Iterator[Git]:
         """The same, with a throwaway index that starts as a copy of another."""
         import shutil
         import tempfile
 
         with tempfile.TemporaryDirectory(prefix="pmd-") as folder:
-            if index and os.path.exists(index):
+            with suppress(FileNotFoundError):
                 shutil.copy2(index, f"{folder}/index")  # git trusts the cached file times by the index's own
             yield self._replace(index_file=f"{folder}/index")
 
@@ -2082,43 +2188,22 @@ class Git(NamedTuple):
         overlooked = re.findall("\0[Sa-z] ([^\0]+)", "\0" + self("ls-files", "-z", "-v"))
         present = [name for name in overlooked if os.path.lexists(f"{self.folder}/{name}")]
         for flag in ("--no-skip-worktree", "--no-assume-unchanged") if present else ():
-            self("update-index", flag, "-z", "--stdin", feed=present)
+            self("update-index", flag, feed=present)
         self("-c", "core.sparseCheckout=false", "add", "-u")
         if new_files:
-            self("update-index", "--add", "--replace", "-z", "--stdin", feed=new_files)
+            self("update-index", "--add", "--replace", feed=new_files)
         return self.line("write-tree")
 
-    def merge(self, base: str, ours: str, theirs: str, name: str = "lane") -> tuple[str, list[str]]:
+    def merge(self, base: str, ours: str, theirs: str, name: str) -> tuple[str, list[str]]:
         """A three-way merge of trees, and its conflicts."""
         if base in (ours, theirs) or ours == theirs:
             return theirs if base == ours else ours, []
-        root = self.commit(base)  # the sides are spelled as `git describe` does, to name them in the markers
-        sides = [
-            f"{label}-0-g{self.commit(tree, root)}" for label, tree in (("checkout", ours), (f"lane-{name}", theirs))
-        ]
-        tree, *conflicts = self("merge-tree", "--write-tree", "--name-only", "--no-messages", "-z", *sides, ok=1).split(
-            "\0"
-        )
-        return tree, list(dict.fromkeys(filter(None, conflicts)))
-
-
-def users_git(tree: Tree) -> Git:
-    return Git(tree.repo, tree.repo)
-
-
-def ref(wave: Wave, lane: Lane, kind: str) -> str:
-    return f"refs/pmd/{wave.id}/{lane.name}/{kind}"
-
-
-def deed(wave: Wave, lane: Lane, tree: Tree) -> str:
-    """The file that makes a worktree a lane's. Renaming it hands the worktree on, to exactly one taker."""
-    return f"{tree.path}.{wave.mark(lane)}"
-
-
-def holds(wave: Wave, lane: Lane, tree: Tree) -> bool:
-    return (
-        os.path.isfile(deed(wave, lane, tree)) and os.path.realpath(tree.path) == tree.path and os.path.isdir(tree.path)
-    )
+        root = self.commit(base)
+        # Spelled as `git describe` does, the commits have names in the conflict markers.
+        sides = f"checkout-0-g{self.commit(ours, root)}", f"lane-{name}-0-g{self.commit(theirs, root)}"
+        output = self("merge-tree", "--write-tree", "--name-only", "--no-messages", "-z", *sides, ok=1)
+        tree, *conflicts = dict.fromkeys(filter(None, output.split("\0")))
+        return tree, conflicts
 
 
 @cache
@@ -2149,369 +2234,392 @@ def commit_checkout(repo: str) -> str:
 
 def lacking(repo: str) -> str:
     """Says what a new worktree will not have."""
-    included = [f"--exclude-from={path}" for path in [f"{repo}/.worktreeinclude"] if os.path.exists(path)]
-    if included:
-        read_input(f"{repo}/.worktreeinclude")  # git would pass over one in another encoding without a word
-    given_anyway = [word for name in (".pi", ".worktreeinclude", *RULE_FILES) for word in ("-x", name)]
-    listings = [included, ["--exclude-standard"]] if included else [[]]
-    others = ("ls-files", "--others", "--directory", "--no-empty-directory", *given_anyway)
-    names = sorted(
-        {name for more in listings for name in Git(repo).names(*others, *more)}, key=lambda n: (n[:-1].count("/"), n)
-    )
-    names = [name for name in names if "/" not in name[:-1] or not CACHES.fullmatch(os.path.basename(name.rstrip("/")))]
+    others = ["ls-files", "--others", "--directory", "--no-empty-directory"]
+    others += (f"--exclude={name}" for name in (".pi", ".worktreeinclude", *RULE_FILES))
+    if os.path.exists(wanted := f"{repo}/.worktreeinclude"):
+        read_input(wanted)  # git would pass over one in another encoding without a word
+        names = Git(repo).names(*others, f"--exclude-from={wanted}") + Git(repo).names(*others, "--exclude-standard")
+    else:
+        names = Git(repo).names(*others)
+    names = [name for name in dict.fromkeys(names) if "/" not in name[:-1] or not re.search(CACHES, name)]
+    names.sort(key=lambda name: name[:-1].count("/"))
     remedy = "Install with --prepare, name ignored files in .worktreeinclude, or git add"
     return f"Left out of the worktrees: {listing(names, 20)}. {remedy}." if names else ""
-
-
-def make_worktree(wave: Wave, lane: Lane, tree: Tree) -> None:
-    import shutil
-
-    user, private, start = users_git(tree), f"{tree.path}/.git", read_record(wave, lane).start
-    os.makedirs(os.path.dirname(tree.path), 0o700, exist_ok=True)
-    create(deed(wave, lane, tree))
-    for folder in ("objects/info", "refs", "info"):
-        os.makedirs(f"{private}/{folder}")
-    Git(tree.path, tree.repo, f"{tree.path}.index")("read-tree", "--reset", "-u", start)
-    shutil.copy2(f"{tree.path}.index", f"{private}/index")
-    borrowed = ("shallow", "hooks", "git-crypt", "info/exclude", "info/attributes", "info/sparse-checkout")
-    asked = chain(*(("--git-path", name) for name in ("objects", "config", "config.worktree", *borrowed)))
-    objects, *paths = user.line("rev-parse", "--path-format=absolute", *asked).split("\n")
-    for name, path in zip(borrowed, paths[2:]):
-        path = f"{os.path.dirname(paths[0])}/{name}" if name in ("hooks", "git-crypt") else path
-        with suppress(FileNotFoundError):
-            (shutil.copytree if os.path.isdir(path) else shutil.copy)(path, f"{private}/{name}")
-    lfs, config, more_config = (json.dumps(path, ensure_ascii=False) for path in (objects[:-7] + "lfs", *paths[:2]))
-    files = {
-        "HEAD": start,
-        "objects/info/alternates": objects,
-        "packed-refs": user.line(
-            "for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/remotes", "refs/tags"
-        ),
-        "config": f"[lfs]\nstorage = {lfs}\n[include]\npath = {config}\npath = {more_config}\n[core]\nbare = false\n"
-        f"repositoryFormatVersion = 1\n[extensions]\nobjectFormat = {'sha1' if len(start) == 40 else 'sha256'}",
-    }
-    for name, text in files.items():
-        create(f"{private}/{name}", [os.fsencode(text + "\n")] if text else [])
-    os.makedirs(lane.cwd, exist_ok=True)  # it may hold no tracked file
-    copied = copy_extras(wave, lane, tree)
-    note(wave, lane, seen=user.line("rev-parse", start + "^{tree}"))
-    if copied:
-        overlook(wave, lane, tree)
-
-
-def copy_extras(wave: Wave, lane: Lane, tree: Tree) -> list[str]:
-    """Copy pi's setup and rules, and the ignored files that .worktreeinclude matches."""
-    import shutil
-
-    git, wanted = users_git(tree), f"{tree.repo}/.worktreeinclude"
-    matched = (
-        git.names("ls-files", "--others", "--ignored", f"--exclude-from={wanted}") if os.path.exists(wanted) else []
-    )
-    names = git("check-ignore", "-z", "--stdin", feed=matched, ok=1).split("\0")[:-1] if matched else []
-    setup = [f"{folder}/{name}" for folder in upward(lane.origin) for name in (".pi", *RULE_FILES)]
-    names += git.names("ls-files", "--others", "-x", "**/.pi/work", "--", *setup)
-    names = [name.rstrip("/") for name in dict.fromkeys(names) if not is_inside(f"{tree.repo}/{name}", wave.folder)]
-    for source, copy in (pairs := [(f"{tree.repo}/{name}", f"{tree.path}/{name}") for name in names]):
-        os.makedirs(os.path.dirname(copy), exist_ok=True)
-        if os.path.isdir(source) and not os.path.islink(source):  # a nested repository
-            shutil.copytree(source, copy, symlinks=True)
-        elif not os.path.lexists(copy):
-            shutil.copy2(source, copy, follow_symlinks=False)
-    for source, copy in pairs:
-        if not os.path.exists(copy):  # a relative link that leads out of the repository
-            os.unlink(copy)
-            os.symlink(os.path.realpath(source), copy)
-    return names
-
-
-def survey_folder(tree: Tree, seen: str, since: float, written: Iterable[str] = ()) -> tuple[str, list[str]]:
-    """A git tree of a worktree as it stands, and the files outside that tree that have changed since a time."""
-
-    def is_work(name: str) -> bool:
-        path = f"{tree.path}/{name}"
-        if not os.path.islink(path):
-            return os.path.isfile(path)  # and not a nested repository
-        ends = (name, target := os.path.realpath(path))
-        return not is_inside(target, tree.repo) and not any(CACHES.fullmatch(os.path.basename(end)) for end in ends)
-
-    with Git(tree.path, tree.repo).scratch(f"{tree.path}.index") as git:
-        git("read-tree", "--reset", seen)
-        new = git.names("ls-files", "--others", "--exclude-standard", *PI_INSTALLS)
-        result = git.snapshot(list(filter(is_work, dict.fromkeys([*new, *written]))))
-        submodules = re.findall("\x00160000 [^\t]+\t([^\0]+)", "\0" + git("ls-files", "-z", "--stage"))
-        others = git.names("ls-files", "--others", "--directory") + [name + "/" for name in submodules]
-    changed = {entry: list(zip(range(4), changed_files(f"{tree.path}/{entry}".rstrip("/"), since))) for entry in others}
-    few = {entry: [path.removeprefix(tree.path + "/") for _, path in found] for entry, found in changed.items()}
-    return result, [name for entry, names in few.items() for name in ([entry] if len(names) > 3 else names)]
 
 
 def changed_files(path: str, since: float) -> Iterator[str]:
     """The files at or below a path that have changed since a time, outside caches and dependencies."""
     tagged = any(os.path.exists(f"{path}/{tag}") for tag in ("CACHEDIR.TAG", "pyvenv.cfg"))
-    if since == NEVER or tagged or os.path.islink(path) or CACHES.fullmatch(os.path.basename(path)):
+    if since == NEVER or tagged or os.path.islink(path) or re.search(CACHES, path):
         return
     if os.path.isdir(path):
-        with refusing(f"list {path}", "make it readable"):
-            names = os.listdir(path)
-        yield from chain.from_iterable(changed_files(f"{path}/{name}", since) for name in names)
+        for name in list_folder(path, "make it readable"):
+            yield from changed_files(f"{path}/{name}", since)
     elif os.path.exists(path) and os.lstat(path).st_ctime >= since:
         yield path
 
 
-def overlook(wave: Wave, lane: Lane, tree: Tree) -> None:
-    """Take what has changed in a worktree as nobody's work."""
-    git, seen = users_git(tree), survey_folder(tree, read_record(wave, lane).seen, NEVER)[0]
-    git.set_refs({ref(wave, lane, "seen"): git.commit(seen)})
-    note(wave, lane, seen=seen)
+def is_direct(path: str) -> bool:
+    """Whether no link leads to a file's folder."""
+    return os.path.realpath(os.path.dirname(path)) == os.path.dirname(path)
 
 
-def seal(wave: Wave, lane: Lane, tree: Tree) -> None:
-    """Take what has changed in a worktree as the lane's work, and commit that as its result."""
-    git, record, written = users_git(tree), read_record(wave, lane), []
-    # What the lane set out to write or to add is its work even where git ignores it, unless the user has such a file.
-    for name in filter(is_text, read_progress(wave, lane).written):
-        path = os.path.realpath(os.path.join(lane.cwd, os.path.expanduser(name.removeprefix("@"))))
-        written += [path.removeprefix(tree.path + "/")] if is_inside(path, tree.path) else []
-    with suppress(Refusal):  # the lane may have broken its repository
-        written += Git(tree.path, tree.path).names("ls-files", "--cached", "--ignored", "--exclude-standard")
-    nested = partial(is_nested, tree.path)
-    written = [name for name in written if not os.path.lexists(f"{tree.repo}/{name}") and not nested(name)]
-    seen, made = survey_folder(tree, record.seen, record.unsealed_since or NEVER, written)
-    work, conflicts = git.merge(record.seen, git.line("rev-parse", (record.result or record.start) + "^{tree}"), seen)
-    if conflicts:  # with what --prepare wrote, so the lane's file is taken whole
-        with git.scratch() as scratch:
-            scratch("read-tree", work)
-            scratch("--literal-pathspecs", "reset", "-q", seen, "--", *conflicts)
-            work = scratch.line("write-tree")
-    result = git.commit(work, record.start, f"{wave.slug}/{lane.name}")
-    git.set_refs({ref(wave, lane, "result"): result, ref(wave, lane, "seen"): git.commit(seen)})
-    if not note(wave, lane, result=result, seen=seen, made=sorted({*record.made, *made})[:1000], unsealed_since=0):
-        raise Refusal("cannot write the lane's record; check the disk's space")
+class Stage:
+    """Swaps files in the checkout, all or none. Its journal lets the next call undo a swap that was cut off."""
 
+    def __init__(self, git: Git) -> None:
+        self.repo, self.folder = git.folder, f"{git.folder}/.pmd-apply"  # so that a rename reaches every file
+        self.journal = git.path_of("pmd-journal")  # where a clone cannot supply one
 
-def is_nested(root: str, name: str) -> bool:
-    """Whether a file is in a repository within a worktree, or in git's own folder."""
-    folders = [f"{root}/{name[: slash.start()]}" for slash in re.finditer("/", name)]
-    return ".git" in name.split("/") or any(os.path.lexists(f"{folder}/.git") for folder in folders)
+    def paths(self, name: str) -> tuple[str, str, str]:
+        return f"{self.repo}/{name}", f"{self.folder}/old/{name}", f"{self.folder}/new/{name}"
 
+    @staticmethod
+    def fingerprint(path: str) -> list[int] | None:
+        return [(stat := os.lstat(path)).st_ino, stat.st_size, stat.st_mtime_ns] if os.path.lexists(path) else None
 
-def merge_checkout(git: Git, base: str, result: str, name: str = "") -> tuple[str, str, list[str], list[str]]:
-    """The checkout's version of what a result changes, the merge of both, its conflicts, and the files both add."""
-    fields = git.names("diff-tree", "-r", "--name-status", base, result)
-    changes = dict(zip(fields[1::2], fields[::2]))
-    paths = {each: f"{git.folder}/{each}" for each in changes}
-    direct = (each for each, path in paths.items() if os.path.realpath(os.path.dirname(path)) == os.path.dirname(path))
-    present = {each for each in direct if os.path.islink(paths[each]) or os.path.isfile(paths[each])}
-    git("read-tree", base)
-    for names, flags in ((changes.keys() - present, ["--force-remove"]), (present, ["--add", "--replace"])):
-        if names:
-            git("update-index", *flags, "-z", "--stdin", feed=sorted(names))
-    ours, (old, new) = git.line("write-tree"), git("rev-parse", base + "^{tree}", result + "^{tree}").split()
-    return ours, *git.merge(old, ours, new, name), [each for each in present if changes[each] == "A"]
+    def clear(self) -> None:
+        """Put back each file in the journal that is still as it landed, and delete the stage."""
+        import shutil
 
+        for entry in filter(None, map(parse_line, reversed(read_own(self.journal).splitlines()))):
+            path, old, new = self.paths(entry["name"])
+            if is_direct(path) and entry["landed"] == self.fingerprint(path):
+                with suppress(FileNotFoundError):  # the user has deleted the stage
+                    os.renames(*(path, new) if entry["change"] == "A" else (old, path))
+        remove(self.journal)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
-def last_applied(wave: Wave, lane: Lane, tree: Tree, last: str) -> str:
-    """The latest commit, up to the given one, whose work is in the checkout: by `apply`, or by any other means."""
-    git = users_git(tree)
-    base = git.line("merge-base", ref(wave, lane, "base"), last)
-    for commit in git("rev-list", "--reverse", f"{base}..{last}").split() if base != last else ():
-        with git.scratch() as scratch:
-            ours, merged, conflicts, _ = merge_checkout(scratch, base, commit)
-        base = commit if merged == ours and not conflicts else base
-    return base
+    def swap_file(self, name: str, change: str) -> None:
+        """Add, modify or delete one file, provided that it is byte for byte what the merge took it for."""
+        import shutil
 
-
-def is_unapplied(wave: Wave, lane: Lane, record: Record) -> bool:
-    if not lane.tree or not record.result:
-        return bool(lane.tree and record.unsealed_since)
-    return last_applied(wave, lane, lane.tree, record.result) != record.result
-
-
-def swap_in(git: Git, ours: str, merged: str) -> list[str]:
-    """Turn the checkout's files from one tree's into another's: all, or none if some are in the way. Gives those."""
-    import shutil
-
-    fields, stage = git.names("diff-tree", "-r", "--name-status", ours, merged), f"{git.folder}/.pmd-apply"
-    changes = dict(zip(fields[1::2], fields[::2]))
-    shutil.rmtree(stage, ignore_errors=True)
-    with ExitStack() as undo, refusing(f"write {stage}"):
-        os.mkdir(stage)
-        undo.callback(shutil.rmtree, stage)
-        create(f"{stage}/.gitignore", [b"*\n"])
-        for side, tree, absent in (("old", ours, "A"), ("new", merged, "D")):
-            git("read-tree", tree)
-            git(
-                "checkout-index",
-                f"--prefix={stage}/{side}/",
-                "-z",
-                "--stdin",
-                feed=(n for n in changes if changes[n] != absent),
-            )
-        # Removals come last, so that a renamed file is never absent, unless a new file needs their place.
-        added = [name for name in changes if changes[name] == "A"]
-        late = {n for n in changes if changes[n] == "D" and not any(is_inside(n, a) or is_inside(a, n) for a in added)}
-        for name in sorted(changes, key=lambda name: (name in late, changes[name] != "D")):
-            try:
-                swap_file(changes[name], f"{git.folder}/{name}", f"{stage}/old/{name}", f"{stage}/new/{name}", undo)
-            except OSError:
-                return [name]
-        undo.pop_all()
-    shutil.rmtree(stage, ignore_errors=True)
-    return []
-
-
-def swap_file(change: str, path: str, old: str, new: str, undo: ExitStack) -> None:
-    """Add, modify or delete one file, provided that it is byte for byte what the merge took it for."""
-    import shutil
-
-    if os.path.realpath(os.path.dirname(path)) != os.path.dirname(path) or os.path.lexists(path) == (change == "A"):
-        raise FileExistsError
-    if change != "A" and not os.path.islink(old):
-        # A filter may have dropped something of the user's. Line ends that git would convert stay as they are.
-        mine, styles = read_own(path), [(b"", b""), (b"\n", b"\r\n"), (b"\r\n", b"\n")]
-        if not (fitting := [style for style in styles if read_own(old).replace(*style) == mine]):
+        path, old, new = self.paths(name)
+        if not is_direct(path) or os.path.lexists(path) == (change == "A"):
             raise FileExistsError
-        if change == "M":
-            mode, flipped = os.stat(new).st_mode, (os.stat(old).st_mode ^ os.stat(new).st_mode) & 0o111
-            replace(new, read_own(new).replace(*fitting[0]), old)
-            os.chmod(new, os.stat(path).st_mode & ~flipped | mode & flipped)
-    if change in "MT":
-        remove(old)
-        shutil.copy2(path, old, follow_symlinks=False)
-    os.renames(*(path, old) if change == "D" else (new, path))
-    undo.callback(os.renames, *(path, old) if change == "A" else (old, path))
+        if change != "A" and not os.path.islink(old):
+            # A filter may have dropped something of the user's. Line ends that git would convert stay as they are.
+            mine, styles = read_own(path), [(b"", b""), (b"\n", b"\r\n"), (b"\r\n", b"\n")]
+            if not (fitting := [style for style in styles if read_own(old).replace(*style) == mine]):
+                raise FileExistsError
+            if change == "M":
+                mode, flipped = os.stat(new).st_mode, (os.stat(old).st_mode ^ os.stat(new).st_mode) & 0o111
+                replace(new, read_own(new).replace(*fitting[0]), old)
+                os.chmod(new, os.stat(path).st_mode & ~flipped | mode & flipped)
+        if change in "MT":
+            remove(old)
+            shutil.copy2(path, old, follow_symlinks=False)
+        with open(self.journal, "a") as journal:
+            landed = None if change == "D" else self.fingerprint(new)
+            print(json.dumps({"name": name, "change": change, "landed": landed}), file=journal)
+        os.renames(*(path, old) if change == "D" else (new, path))
+
+    def swap(self, git: Git, ours: str, merged: str) -> list[str]:
+        """Turn the checkout's files from one tree's into another's, or give the one that is in the way."""
+        changes = git.changes(ours, merged)
+        with refusing(f"write {self.folder}"), ExitStack() as cleanup:
+            os.mkdir(self.folder)
+            cleanup.callback(self.clear)
+            create(f"{self.folder}/.gitignore", [b"*\n"])
+            for side, tree, absent in (("old", ours, "A"), ("new", merged, "D")):
+                names = [name for name, change in changes.items() if change != absent]
+                git("read-tree", tree)
+                git("checkout-index", f"--prefix={self.folder}/{side}/", feed=names)
+            for name in sorted(
+                changes, key=lambda name: changes[name] != "D"
+            ):  # a new file may need an old one's place
+                try:
+                    self.swap_file(name, changes[name])
+                except OSError:
+                    return [name]
+            remove(self.journal)
+        return []
 
 
-def land(wave: Wave, lane: Lane, tree: Tree, result: str, allow_conflicts: bool) -> Json:
-    """Merge a result into the checkout, and record that for every lane that shares some of its commits."""
-    base = last_applied(wave, lane, tree, result)
-    with users_git(tree).scratch() as git:
-        ours, merged, conflicts, both_add = merge_checkout(git, base, result, lane.name)
-        touched = git.names("diff-tree", "-r", "--name-only", ours, merged)
-        tracked = users_git(tree).names("ls-files") if both_add else []
+class Worktree:
+    """A lane's folder, and its commits in the user's repository."""
+
+    def __init__(self, lane: Lane) -> None:
+        assert lane.tree
+        self.lane, self.tree, self.repo, self.path = lane, lane.tree, lane.tree.repo, lane.tree.path
+        self.git, self.index = Git(self.repo, self.repo), f"{self.path}.index"
+        self.deed = f"{self.path}.{lane.mark}"  # renaming this file hands the folder on, to exactly one taker
+
+    def ref(self, kind: str) -> str:
+        return f"refs/pmd/{self.lane.mark}/{kind}"
+
+    def is_held(self) -> bool:
+        return os.path.isfile(self.deed) and os.path.isdir(self.path) and os.path.realpath(self.path) == self.path
+
+    def make(self) -> None:
+        if self.is_held():  # it was handed on, and what has been edited there since is this lane's work
+            return self.seal()
+        start = read_record(self.lane).start
+        os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
+        create(self.deed)
+        os.mkdir(self.path)
+        Git(self.path, self.repo, self.index)("read-tree", "--reset", "-u", start)
+        os.makedirs(self.lane.cwd, exist_ok=True)  # it may hold no tracked file
+        self.make_repository(start)
+        copied = self.copy_extras()
+        note(self.lane, seen=self.git.tree_of(start))
+        return self.overlook() if copied else None
+
+    def make_repository(self, head: str) -> None:
+        import shutil
+
+        own, common = self.git("rev-parse", "--path-format=absolute", "--git-dir", "--git-common-dir").splitlines()
+        os.makedirs(f"{self.path}/.git/objects/info")
+        os.mkdir(f"{self.path}/.git/refs")
+        copies = {name: f"{common}/{name}" for name in ("info", "shallow", "hooks", "git-crypt")}
+        for name, source in (
+            copies | {"info/sparse-checkout": f"{own}/info/sparse-checkout", "index": self.index}
+        ).items():
+            with suppress(FileNotFoundError):
+                (shutil.copytree if os.path.isdir(source) else shutil.copy2)(source, f"{self.path}/.git/{name}")
+        paths = (
+            json.dumps(path, ensure_ascii=False)
+            for path in (f"{common}/lfs", f"{common}/config", f"{own}/config.worktree")
+        )
+        config = "[lfs]\nstorage = {}\n[include]\npath = {}\npath = {}\n[core]\nbare = false\n".format(*paths)
+        config += (
+            f"repositoryFormatVersion = 1\n[extensions]\nobjectFormat = {'sha1' if len(head) == 40 else 'sha256'}\n"
+        )
+        refs = self.git("for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/remotes", "refs/tags")
+        files = {"HEAD": head, "config": config, "packed-refs": refs, "objects/info/alternates": f"{common}/objects\n"}
+        for name, text in files.items():
+            create(f"{self.path}/.git/{name}", [os.fsencode(text)])
+
+    def copy_extras(self) -> bool:
+        """Copy pi's setup and rules, and the ignored files that .worktreeinclude matches."""
+        import shutil
+
+        setup = [f"{folder}/{name}" for folder in upward(self.lane.origin) for name in (".pi", *RULE_FILES)]
+        names = self.git.names("ls-files", "--others", "-x", "**/.pi/work", "--", *setup)
+        if os.path.exists(wanted := f"{self.repo}/.worktreeinclude"):
+            matched = self.git.names("ls-files", "--others", "--ignored", f"--exclude-from={wanted}")
+            names += self.git("check-ignore", feed=matched, ok=1).split("\0")[:-1]
+        pairs = {f"{self.repo}/{name}": f"{self.path}/{name}" for name in names}
+        pairs = {
+            source: copy for source, copy in pairs.items() if not is_inside(source, os.path.dirname(self.lane.stem))
+        }
+        for source, copy in pairs.items():
+            os.makedirs(os.path.dirname(copy), exist_ok=True)
+            if source.endswith("/"):  # a nested repository
+                shutil.copytree(source, copy, symlinks=True, dirs_exist_ok=True)
+            elif not os.path.lexists(copy):
+                shutil.copy2(source, copy, follow_symlinks=False)
+        for source, copy in pairs.items():
+            if not os.path.exists(copy):  # a relative link that leads out of the repository
+                os.unlink(copy)
+                os.symlink(os.path.realpath(source), copy)
+        return bool(pairs)
+
+    def is_work(self, name: str) -> bool:
+        """Whether a new file can be in a result: it is in no nested repository, and is no link to dependencies."""
+        path, target = f"{self.path}/{name}", os.path.realpath(f"{self.path}/{name}")
+        if ".git" in name.split("/") or any(os.path.lexists(f"{self.path}/{each}/.git") for each in parents(name)):
+            return False
+        if os.path.islink(path):
+            return not (is_inside(target, self.repo) or re.search(CACHES, name) or re.search(CACHES, target))
+        return os.path.isfile(path)
+
+    def survey(self, seen: str, since: float, written: Iterable[str] = ()) -> tuple[str, list[str]]:
+        """A git tree of the folder as it stands, and the files outside that tree that have changed since a time."""
+        with Git(self.path, self.repo).scratch(self.index) as git:
+            git("read-tree", "--reset", seen)
+            new = git.names("ls-files", "--others", "--exclude-standard", *PI_INSTALLS)
+            tree, made = git.snapshot(list(filter(self.is_work, {*new, *written}))), []
+            submodules = re.findall("\x00160000 [^\t]+\t([^\0]+)", "\0" + git("ls-files", "-z", "--stage"))
+            for entry in git.names("ls-files", "--others", "--directory") + submodules:
+                files = list(islice(changed_files(f"{self.path}/{entry.rstrip('/')}", since), 4))
+                made += [entry] if len(files) > 3 else [file.removeprefix(self.path + "/") for file in files]
+        return tree, made
+
+    def overlook(self) -> None:
+        """Take what has changed in the folder as nobody's work."""
+        seen = self.survey(read_record(self.lane).seen, NEVER)[0]
+        self.git.set_refs({self.ref("seen"): self.git.commit(seen)})
+        note(self.lane, seen=seen)
+
+    def written(self) -> Iterator[str]:
+        """What the lane set out to write or to add is its work even where git ignores it, unless the user has one."""
+        names = (
+            os.path.expanduser(name.removeprefix("@")) for name in read_progress(self.lane).written if is_text(name)
+        )
+        paths = [os.path.realpath(os.path.join(self.lane.cwd, name)) for name in names]
+        with suppress(Refusal):  # the lane may have broken its repository
+            added = Git(self.path, self.path).names("ls-files", "--cached", "--ignored", "--exclude-standard")
+            paths += (f"{self.path}/{name}" for name in added)
+        inside = (path.removeprefix(self.path + "/") for path in paths if is_inside(path, self.path))
+        return (name for name in inside if not os.path.lexists(f"{self.repo}/{name}"))
+
+    def seal(self) -> None:
+        """Take what has changed in the folder as the lane's work, and commit that as its result."""
+        git, lane, record = self.git, self.lane, read_record(self.lane)
+        seen, made = self.survey(record.seen, record.unsealed_since or NEVER, self.written())
+        with suppress(Refusal):  # a stash, or a commit on another branch; the user's branches are packed
+            unmerged = ("for-each-ref", "--format=.git/%(refname)", "--no-merged=HEAD", "refs/stash", "refs/heads")
+            aside = Git(self.path, self.path)(*unmerged)
+            made += (name for name in aside.split() if os.path.exists(f"{self.path}/{name}"))
+        work, conflicts = git.merge(record.seen, git.tree_of(record.result or record.start), seen, lane.name)
+        if conflicts:  # with what --prepare wrote, so the lane's file is taken whole
+            with git.scratch() as scratch:
+                scratch("read-tree", work)
+                scratch("--literal-pathspecs", "reset", "-q", seen, "--", *conflicts)
+                work = scratch.line("write-tree")
+        result = git.commit(work, record.start, f"{lane.wave}/{lane.name}")
+        git.set_refs({self.ref("result"): result, self.ref("seen"): git.commit(seen)})
+        if not note(lane, result=result, seen=seen, made=sorted({*record.made, *made})[:1000], unsealed_since=0):
+            raise Refusal("cannot write the lane's record; check the disk's space")
+
+    def sealed(self) -> Record:
+        """The record of an ended lane, with its result. Sealing is tried again if it failed at the time."""
+        if self.tree.starts and not read_record(self.lane).start:
+            upgrade_worktrees(os.path.dirname(self.lane.stem))
+        name, record = self.lane.name, read_record(self.lane)
+        if not record.start or (record.unsealed_since and not self.is_held()):
+            raise Refusal(f"lane {name} has no result, and its worktree {self.path} is gone")
+        try:
+            if record.unsealed_since:
+                self.seal()
+        except Refusal as refusal:
+            remedy = f"mend that, and run {command('collect', self.lane.wave, name)}"
+            raise Refusal(f"the result of lane {name} cannot be sealed ({refusal}); {remedy}") from refusal
+        return (record := read_record(self.lane))._replace(result=record.result or record.start)
+
+    def merge(self, git: Git, base: str, result: str) -> tuple[str, str, list[str]]:
+        """A tree with the checkout's version of what a result changes; its merge with the result; and the conflicts."""
+        paths = {name: f"{self.repo}/{name}" for name in git.changes(base, result)}
+        present = {n for n, path in paths.items() if is_direct(path) and (os.path.islink(path) or os.path.isfile(path))}
+        git("read-tree", base)
+        git("update-index", "--force-remove", feed=paths.keys() - present)
+        git("update-index", "--add", "--replace", feed=present)
+        ours = git.line("write-tree")
+        return ours, *git.merge(git.tree_of(base), ours, git.tree_of(result), self.lane.name)
+
+    def last_applied(self, last: str) -> str:
+        """The latest commit, up to the given one, whose work is in the checkout: by `apply`, or by any other means."""
+        base = self.git.line("merge-base", self.ref("base"), last)
+        for commit in self.git("rev-list", "--reverse", f"{base}..{last}").split() if base != last else ():
+            with self.git.scratch() as git:
+                ours, merged, conflicts = self.merge(git, base, commit)
+            base = commit if merged == ours and not conflicts else base
+        return base
+
+    def is_unapplied(self, record: Record) -> bool:
+        """Whether the checkout has neither the result, nor that of a continuation which builds on it."""
+        result = record.result
+        if not result or record.passed_over or (base := self.last_applied(result)) == result:
+            return False
+        heirs = self.git("for-each-ref", "--format=%(objectname)", "--contains", result, "refs/pmd").split()
+        reached = (self.last_applied(heir) for heir in {*heirs} - {result} if self.git.changes(base, heir))
+        return all(self.git("rev-list", f"{commit}..{result}") for commit in reached)
+
+    def in_the_way(self, base: str, ours: str, touched: dict[str, str], conflicts: list[str]) -> set[str]:
+        """The untracked files that a merge would change. Those that an earlier lane of the line has added are fair."""
+        both_add = {name for name, change in self.git.changes(base, ours).items() if change == "A"}
+        contested = {name for name in (*touched, *conflicts) if name in both_add or not self.lane.from_}
         # Where case does not tell names apart, a file that only changes its case would be taken for two.
-        twins = [n for n in both_add if any(t != n and t.casefold() == n.casefold() for t in touched)]
-        blocked = sorted({*both_add}.intersection([*touched, *conflicts]).difference(tracked).union(twins))
-        if blocked or (conflicts and not allow_conflicts):
-            return {"applied": False, "conflicts": sorted({*conflicts, *blocked})} | given({"blocked": blocked or None})
-        if unmarked := [name for name in conflicts if name not in touched]:  # binary, so the lane's goes beside it
-            git("read-tree", merged)
-            theirs = [f"{entry}~{lane.name}" for entry in git.names("ls-tree", result, "--", *unmarked)]
-            git("update-index", "-z", "--index-info", feed=theirs)
-            merged = git.line("write-tree")
-        if blocked := swap_in(git, ours, merged) if merged != ours else []:
-            return {"applied": False, "conflicts": blocked, "blocked": blocked}
-        for commit in git("rev-list", "--reverse", f"{ref(wave, lane, 'base')}..{result}").split():
-            having = set(git("for-each-ref", "--format=%(refname)", "--contains", commit, "refs/pmd").split())
-            bases = {name.removesuffix("result") + "base" for name in having if name.endswith("/result")}
-            git.set_refs(dict.fromkeys(bases - having, commit))
-    return {"applied": True} | given({"conflicts": conflicts or None})
+        removed = {name.casefold() for name, change in touched.items() if change == "D"}
+        twins = {name for name in both_add if name.casefold() in removed}
+        untracked = contested.difference(self.git.names("ls-files"))
+        return twins | {
+            name for name in untracked if os.path.isfile(f"{self.repo}/{name}") and touched.get(name) != "A"
+        }
 
-
-def apply_result(wave: Wave, lane: Lane, tree: Tree, result: str, allow_conflicts: bool) -> Json:
-    """Land a result from a process of its own, which sees the work through even if the caller is killed."""
-
-    def work() -> None:
+    def apply(self, allow_conflicts: bool) -> Json:
+        """Merge the result into the checkout, whole or not at all."""
         with suppress(OSError):  # one at a time in a checkout, unless its file system locks only files
-            fcntl.flock(os.open(tree.repo, os.O_RDONLY), fcntl.LOCK_EX)
-        tell(land(wave, lane, tree, result, allow_conflicts))
+            fcntl.flock(os.open(self.repo, os.O_RDONLY), fcntl.LOCK_EX)
+        (stage := Stage(self.git)).clear()
+        base = self.last_applied(result := self.sealed().result)
+        with self.git.scratch() as git:
+            ours, merged, conflicts = self.merge(git, base, result)
+            blocked = self.in_the_way(base, ours, touched := git.changes(ours, merged), conflicts)
+            if blocked or (conflicts and not allow_conflicts):
+                return given({"conflicts": sorted({*conflicts, *blocked}), "blocked": sorted(blocked) or None})
+            if unmarked := [name for name in conflicts if name not in touched]:  # binary, so the lane's goes beside it
+                git("read-tree", merged)
+                for details, _, name in (
+                    each.partition("\t") for each in git.names("ls-tree", result, "--", *unmarked)
+                ):
+                    conflicts.append(f"{name}~{self.lane.name}")
+                    git("update-index", "--add", "--cacheinfo", *details.split()[::2], conflicts[-1])
+                merged = git.line("write-tree")
+            if merged != ours and (obstacles := stage.swap(git, ours, merged)):
+                return {"conflicts": obstacles, "blocked": obstacles}
+        self.record_applied(result)
+        return given({"applied": True, "conflicts": conflicts or None})
 
-    def tell(outcome: Json) -> None:
-        with open(writer, "w") as pipe:
-            json.dump(outcome, pipe)
+    def record_applied(self, result: str) -> None:
+        """Move the base of every lane that shares some of these commits."""
+        for commit in self.git("rev-list", "--reverse", f"{self.ref('base')}..{result}").split():
+            having = set(self.git("for-each-ref", "--format=%(refname)", "--contains", commit, "refs/pmd").split())
+            bases = {name.removesuffix("result") + "base" for name in having if name.endswith("/result")}
+            self.git.set_refs(dict.fromkeys(bases - having, commit))
 
-    reader, writer = os.pipe()
-    pid = fork(work, lambda error: tell({"error": error}), keep=[writer])
-    os.close(writer)
-    with open(reader, "rb") as pipe:
-        outcome = parse_line(pipe.read()) or {"error": "the merge was cut off; run apply again to finish it"}
-    os.waitpid(pid, 0)
-    return {"applied": False} | outcome
+    def losses(self) -> Iterator[str]:
+        """What releasing the lane would destroy."""
+        name, record = self.lane.name, self.sealed()
+        if self.is_unapplied(record):
+            remedy = command("resume" if record.stop else "apply", self.lane.wave, name)
+            yield f"lane {name} has unapplied work; run {remedy}"
+        if self.is_held() and record.seen:
+            seen, made = self.survey(record.seen, record.ended_at or NEVER)
+            if edited := list(self.git.changes(record.seen, seen)):
+                yield f"{self.path} was edited after its lane ended; move out or undo what changed: {listing(edited)}"
+            if made := sorted(each for each in {*record.made, *made} if os.path.lexists(f"{self.path}/{each}")):
+                yield f"lane {name} made files that no result holds; move them from {self.path}: {listing(made, 40)}"
 
+    def remove(self) -> None:
+        """Delete the lane's refs, and its folder if it still has the deed."""
+        import shutil
 
-def losses(wave: Wave, lane: Lane, tree: Tree) -> Iterator[str]:
-    """What releasing a lane would destroy."""
-    record, words = read_record(wave, lane), (wave.slug, lane.name)
-    if is_unapplied(wave, lane, record):
-        yield f"lane {lane.name} has unapplied work; run {command('apply', *words)}"
-    if holds(wave, lane, tree) and record.seen and not record.unsealed_since:
-        seen, made = survey_folder(tree, record.seen, record.ended_at or NEVER)
-        if seen != record.seen:
-            edited = listing(users_git(tree).names("diff-tree", "-r", "--name-only", record.seen, seen))
-            yield f"{tree.path} was edited after its lane ended; move out or undo what changed: {edited}"
-        if made := sorted(name for name in {*record.made, *made} if os.path.lexists(f"{tree.path}/{name}")):
-            yield f"lane {lane.name} made files that no result holds; move them from {tree.path}: {listing(made, 40)}"
-
-
-def remove_worktree(wave: Wave, lane: Lane, tree: Tree) -> None:
-    """Delete a lane's refs, and its folder if it still has the deed."""
-    import shutil
-
-    doomed = deed(wave, lane, tree) + ".gone"
-    with refusing(f"remove {tree.path}"):
-        with suppress(FileNotFoundError):
-            os.rename(deed(wave, lane, tree), doomed)
-        if os.path.isfile(doomed) and os.path.realpath(tree.path) == tree.path:
-            shutil.rmtree(tree.path, ignore_errors=True)
-            if os.path.lexists(tree.path):  # it holds read-only folders, as Go's module cache does
-                run(["chmod", "-R", "u+rwx", tree.path], dict(os.environ))
-                shutil.rmtree(tree.path)
-            with suppress(Refusal):  # format 1 had linked worktrees
-                users_git(tree)("worktree", "remove", "--force", "--force", tree.path) if tree.starts else None
-            for path in (f"{tree.path}.index", f"{tree.path}.index.lock", doomed):
-                remove(path)
-    with suppress(OSError):  # they hold other lanes' worktrees
-        os.rmdir(slot := os.path.dirname(tree.path))
-        os.rmdir(os.path.dirname(slot))
-    if os.path.lexists(f"{tree.repo}/.git"):  # it may have moved
-        names = (ref(wave, lane, kind) for kind in ("base", "result", "seen"))
-        users_git(tree)("update-ref", "-z", "--stdin", feed=(f"delete {name}\0" for name in names))
+        with refusing(f"remove {self.path}"):
+            with suppress(FileNotFoundError):
+                os.rename(self.deed, f"{self.deed}.gone")
+            if os.path.isfile(f"{self.deed}.gone") and os.path.realpath(self.path) == self.path:
+                shutil.rmtree(self.path, ignore_errors=True)
+                if os.path.lexists(self.path):  # it holds read-only folders, as Go's module cache does
+                    run(["chmod", "-R", "u+rwx", self.path], dict(os.environ))
+                    shutil.rmtree(self.path)
+                if self.tree.starts:  # format 1 had linked worktrees
+                    self.git("worktree", "remove", "--force", "--force", self.path, ok=128)
+                for path in (self.index, f"{self.index}.lock", f"{self.deed}.gone"):
+                    remove(path)
+        with suppress(OSError):  # they hold other lanes' worktrees
+            for folder in parents(self.path)[:-3:-1]:
+                os.rmdir(folder)
+        if os.path.lexists(f"{self.repo}/.git"):  # it may have moved
+            self.git("update-ref", feed=(f"delete {self.ref(kind)}\0" for kind in ("base", "result", "seen")))
 
 
 def upgrade_worktrees(folder: str) -> None:
     """Record what format 1 worked out from other waves: a lane's result is the folder as the next lane found it."""
     import shutil
 
-    tenants, commits = [], dict[Sequence[str], str]()
+    @cache
+    def chained(git: Git, *starts: str) -> str:
+        return git.commit(starts[-1] + "^{tree}", chained(git, *starts[:-1])) if starts[1:] else starts[0]
+
+    tenants: list[Worktree] = []
     for slug in wave_slugs(list_folder(folder)):
         with suppress(Refusal, OSError):
-            wave = parse_manifest(read_own(f"{folder}/{slug}{MANIFEST}"), folder, slug)
-            tenants += [(wave, lane, lane.tree) for lane in wave.lanes if lane.tree and lane.tree.starts]
-
-    def chained(git: Git, starts: Sequence[str]) -> str:
-        if starts not in commits:
-            commits[starts] = git.commit(starts[-1] + "^{tree}", chained(git, starts[:-1])) if starts[1:] else starts[0]
-        return commits[starts]
-
-    for wave, lane, tree in tenants:
+            lanes = parse_manifest(read_own(f"{folder}/{slug}{MANIFEST}"), folder, slug).lanes
+            tenants += (Worktree(lane) for lane in lanes if lane.tree and lane.tree.starts)
+    for old in (each for each in tenants if not read_record(each.lane).start):
         with suppress(Refusal, OSError):  # then it has no result, and collect and release say so
-            if (record := read_record(wave, lane)).start:
+            git, starts = old.git, old.tree.starts
+            heirs = [each.tree.starts[len(starts) :] for each in tenants if each.path == old.path]
+            start, result = chained(git, *starts), chained(git, *starts, *max(heirs, key=len)[:1])
+            git.set_refs({old.ref("base"): starts[0], old.ref("result"): result})
+            if result != start:
+                note(old.lane, start=start, result=result)
                 continue
-            git, depth = users_git(tree), len(tree.starts)
-            heir = next((t.starts for _, _, t in tenants if t.path == tree.path and len(t.starts) > depth), None)
-            start, result = chained(git, tree.starts), chained(git, (heir or tree.starts)[: depth + 1])
-            git.set_refs({ref(wave, lane, "base"): tree.starts[0], ref(wave, lane, "result"): result})
-            if not heir:
-                shutil.copy2(Git(tree.path, tree.path).path_of("index"), f"{tree.path}.index")
-                replace(deed(wave, lane, tree), b"", wave.path(lane, DRAFT))
-            unsealed = {"seen": git.line("rev-parse", start + "^{tree}"), "unsealed_since": record.started_at or 1}
-            note(wave, lane, start=start, **{"result": result} if heir else unsealed)
-
-
-def has_result(wave: Wave, lane: Lane, tree: Tree) -> Record:
-    """The record of an ended lane, once its result is sealed. That is tried again if it failed at the time."""
-    if tree.starts and not read_record(wave, lane).start:
-        upgrade_worktrees(wave.folder)
-    record = read_record(wave, lane)
-    if (record.unsealed_since and not holds(wave, lane, tree)) or not record.start:
-        raise Refusal(f"lane {lane.name} has no result, and its worktree {tree.path} is gone")
-    if record.unsealed_since:
-        try:
-            seal(wave, lane, tree)
-        except Refusal as refusal:
-            remedy = f"mend that, and run {command('collect', wave.slug, lane.name)}"
-            raise Refusal(f"the result of lane {lane.name} cannot be sealed ({refusal}); {remedy}") from refusal
-    return read_record(wave, lane)
+            shutil.copy2(Git(old.path, old.path).path_of("index"), old.index)
+            replace(old.deed, b"", old.lane.path(DRAFT))
+            note(old.lane, start=start, seen=git.tree_of(start), unsealed_since=read_record(old.lane).started_at or 1)
 
 
 # ==== Supervisor ======================================================================================================
@@ -2542,41 +2650,39 @@ def is_spent(wave: Wave) -> bool:
     return sum(map(float, costs)) >= (wave.budget or NEVER)
 
 
-def lane_environment(wave: Wave, lane: Lane) -> Json:
-    """The caller's environment, in which every way into the checkout leads to the lane's worktree instead."""
-    own = {MARKER: wave.mark(lane), **dict.fromkeys(CHILD_FLAGS, "1"), "PWD": lane.cwd}
+def lane_environment(lane: Lane) -> Json:
+    own = {MARKER: lane.mark, **dict.fromkeys(CHILD_FLAGS, "1"), "PWD": lane.cwd}
     own |= {"PI_CODING_AGENT_DIR": agent_dir()} if os.environ.get("PI_CODING_AGENT_DIR") else {}
-    if not (tree := lane.tree):
-        return dict(os.environ) | own
-    import glob
+    return (moved_environment(lane.tree) if lane.tree else dict(os.environ)) | own
 
-    moves = {tree.repo: tree.path}
-    for venv in filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX"))):
-        editables = glob.glob(
-            f"{glob.escape(venv)}/lib/*/site-packages/*.pth"
-        )  # wherever it is, it imports the checkout
-        if not is_inside(venv, tree.repo) and any(
-            os.fsencode(tree.repo) in read_own(os.path.realpath(p)) for p in editables
-        ):
-            moves[os.path.realpath(venv)] = f"{tree.path}/.venv"
+
+def moved_environment(tree: Tree) -> Json:
+    """The caller's environment, in which every way into the checkout leads to the worktree instead."""
+    import glob
+    from urllib.parse import unquote
 
     def move(entry: str) -> str:
         real = os.path.realpath(entry) if entry.startswith("/") else ""
         moved = (new + real.removeprefix(old) for old, new in moves.items() if is_inside(real, old))
-        return next(moved, entry.replace(tree.repo + "/", tree.path + "/"))
+        return next(moved, re.sub(re.escape(tree.repo) + r"(?![^/\s\"'])", lambda _: tree.path, entry))
 
-    names = [name for name in os.environ if name not in GIT_POINTERS]
-    moved = {name: ":".join(map(move, os.environ[name].split(":"))) for name in names if not name.startswith("PI_")}
+    moves = {tree.repo: tree.path}
+    for venv in filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX"))):  # one elsewhere may import it
+        installs = glob.glob(f"{glob.escape(os.path.realpath(venv))}/lib/*/site-packages/*.dist-info/direct_url.json")
+        if any(is_inside(unquote(text_at(parse_line(read_own(path)), "url"))[7:], tree.repo) for path in installs):
+            moves[os.path.realpath(venv)] = f"{tree.path}/.venv"
+    inherited = {name: value for name, value in os.environ.items() if name not in GIT_POINTERS}
+    moved = {name: ":".join(map(move, value.split(":"))) for name, value in inherited.items() if name[:3] != "PI_"}
     if (node := which("node")) and move(os.path.dirname(node)) != os.path.dirname(node):  # pi needs it, and only it
         with suppress(FileExistsError):
             os.makedirs(links := f"{tree.path}/.git/pmd-bin")
             os.symlink(node, f"{links}/node")
         moved["PATH"] = f"{links}:{moved['PATH']}"
-    return {name: os.environ[name] for name in names} | moved | own
+    return inherited | moved
 
 
 def pi_argv(wave: Wave, lane: Lane) -> list[str]:
-    argv = [wave.pi_bin, "--mode", "json", "--session", wave.path(lane, SESSION), "-ns", "-e", wave.file(GUARD_FILE)]
+    argv = [wave.pi_bin, "--mode", "json", "--session", lane.path(SESSION), "-ns", "-e", wave.file(GUARD_FILE)]
     argv += ["--tools", lane.tools] if lane.tools else ["--no-tools"]
     argv += ["--model", lane.model] if lane.model else []
     argv += ["--thinking", lane.thinking] if lane.thinking else []
@@ -2589,14 +2695,14 @@ def pi_argv(wave: Wave, lane: Lane) -> list[str]:
         for entry in filter(is_text, (text_at(entry, "source") or entry for entry in chain(*lists))):
             theirs, ours = (os.path.normpath(os.path.join(folder, ".pi", entry)) for folder in (lane.origin, lane.cwd))
             argv += ["-e", theirs] if os.path.exists(theirs) and not os.path.exists(ours) else []
-    return [*argv, "@" + wave.path(lane, BRIEF)]
+    return [*argv, "@" + lane.path(BRIEF)]
 
 
 def guard_settings(wave: Wave, lane: Lane) -> Json:
     instructions, outer_rules = [UNATTENDED, ROLE_INSTRUCTIONS.get(lane.role or "")], []
     if tree := lane.tree:
         instructions.append(APART.format(path=tree.path, repo=tree.repo))
-        for folder in (tree.repo[: slash.start()] for slash in re.finditer("/", tree.repo)):
+        for folder in parents(tree.repo):
             outer_rules += [path for name in RULE_FILES if os.path.isfile(path := f"{folder}/{name}")][:1]
     return to_json(lane._replace(prepare=None, check=None)) | {
         "tools": [(tool, tool_pattern(tool)) for tool in split_tools(lane.tools)],
@@ -2611,8 +2717,8 @@ def guard_settings(wave: Wave, lane: Lane) -> Json:
         "blocked": BLOCKED,
         "agentDir": agent_dir(),
         "loginLock": login_lock(),
-        "err": wave.path(lane, ERR),
-        "record": wave.path(lane, RECORD),
+        "err": lane.path(ERR),
+        "record": lane.path(RECORD),
         "spent": wave.file(SPENT),
     }
 
@@ -2622,7 +2728,7 @@ class Relay:
 
     def __init__(self, path: str) -> None:
         self.file = open(open_own(path, os.O_WRONLY | os.O_APPEND), "ab")  # noqa: SIM115
-        self.scanner, self.progress = Scanner(), Progress()
+        self.scanner = Scanner()
         self.held = b""  # the start of a line that is still too short to judge
         self.keeping: bool | None = None  # for the line in progress
         self.next_snapshot = 0.0
@@ -2641,8 +2747,7 @@ class Relay:
             self.keeping = None if piece.endswith(b"\n") else self.keeping
         self.file.write(block := b"".join(kept))
         self.file.flush()
-        for event in self.scanner.events([block]):
-            self.progress.absorb(event)
+        self.scanner.scan([block])
 
 
 class Stopped(Exception):
@@ -2654,12 +2759,13 @@ class Supervisor:
 
     def __init__(self, wave: Wave, lane: Lane, tether: int | None) -> None:
         self.wave, self.lane, self.tether = wave, lane, tether  # the pid of a dispatcher whose end cancels the lane
-        self.note, self.path = partial(note, wave, lane), partial(wave.path, lane)
+        self.note, self.path = partial(note, lane), lane.path
         self.turns, self.relay = Turns(wave, wave.lanes.index(lane) + 1), Relay(self.path(EVENTS))
-        self.progress, self.jobs = self.relay.progress, wave.jobs or MAX_LANES
+        self.progress, self.jobs = self.relay.scanner.progress, wave.jobs or MAX_LANES
         self.step, self.stop, self.deadline = "turn", "", time.time() + lane.deadline_sec
         self.child = self.code = 0
         self.pipes: dict[str, int] = {}  # pi's stdout, and both ends of its stdin
+        self.groups: list[int] = []  # of the commands
         self.cancelled = self.reaps_all = self.has_turn = False
         self.wakeup, writer = os.pipe()
         os.set_blocking(writer, False)
@@ -2673,7 +2779,7 @@ class Supervisor:
         with self.stopping():
             for queue in (STANDBY, WORK, BOOT) if is_plain else (STANDBY, WORK):
                 self.turns.join(queue)
-            if is_plain and self.turns.place <= self.jobs:
+            if wave.spawns_at_once(lane):
                 self.spawn_pi()
         os.close(ready)
         with self.stopping():
@@ -2682,21 +2788,20 @@ class Supervisor:
             self.reaps_all = become_subreaper()
             if not is_plain:
                 self.await_turn(WORK, self.jobs)
-                # A continuation that has its source's folder starts with whatever was edited there since.
-                self.call("worktree", seal if lane.tree and holds(wave, lane, lane.tree) else make_worktree)
+                self.call("worktree", Worktree.make)
             if lane.prepare:
                 self.run_command("prepare", lane.prepare)
-                self.call("seal", overlook)
+                self.call("seal", Worktree.overlook)
             with self.stopping():
                 self.run_pi()
-            self.call("seal", seal)
+            self.call("seal", Worktree.seal)
             if lane.check and self.progress.answered and not self.progress.limit:
-                self.run_command("check", lane.check, read_progress(wave, lane, verbatim=True).answer)
+                self.run_command("check", lane.check, read_progress(lane, verbatim=True).answer)
                 self.note(checked=True)
         leftovers = self.sweep()
         with self.stopping():
             if self.step in ("prepare", "check"):
-                self.call("seal", overlook)
+                self.call("seal", Worktree.overlook)
         close_lane(wave, lane, self.progress, leftovers)
 
     @contextmanager
@@ -2753,7 +2858,7 @@ class Supervisor:
         import subprocess
 
         with open(open_own(self.path(log), os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC), "ab") as file:
-            options: Json = {"stdout": file, "stderr": file, "env": lane_environment(self.wave, self.lane) | env}
+            options: Json = {"stdout": file, "stderr": file, "env": lane_environment(self.lane) | env}
             options |= {"executable": which("bash") or "/bin/sh", "cwd": self.lane.cwd, **streams}
             self.process = subprocess.Popen(words, start_new_session=True, **options)
         self.child = self.process.pid
@@ -2801,17 +2906,18 @@ class Supervisor:
         with open(self.path(DRAFT), "rb") as stdin:
             remove(self.path(DRAFT))
             self.spawn(["bash", "-c", line], OUTPUT, {}, stdin=stdin)
+        self.groups += [] if self.reaps_all else [self.child]
         self.finish()
         if self.code or self.stop:
             output = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", read_own(self.path(OUTPUT), -4000).decode(errors="replace"))
             self.halt(self.stop or step, fault=f"exited with {self.code}", output=output)
 
-    def call(self, step: str, action: Callable[[Wave, Lane, Tree], None]) -> None:
+    def call(self, step: str, action: Callable[[Worktree], None]) -> None:
         """Work on the worktree, if there is one, in a fork, so that it can be ended like any other step."""
         if self.lane.tree:
             self.begin(step)
-            os.environ[MARKER] = self.wave.mark(self.lane)
-            self.child = fork(partial(action, self.wave, self.lane, self.lane.tree), lambda why: self.note(fault=why))
+            os.environ[MARKER] = self.lane.mark
+            self.child = fork(partial(action, Worktree(self.lane)), lambda why: self.note(fault=why))
             self.finish(shield=LONGEST_SEAL if step == "seal" else 0)
             if self.code:
                 self.halt(self.stop or "fault")
@@ -2884,7 +2990,10 @@ class Supervisor:
         spared = self.lane.keep_background and self.progress.answered and not (self.stop or self.progress.limit)
         if spared or (self.reaps_all and not self.reap()):  # a subreaper without children has no descendants
             return 0
-        return sweep(self.wave, self.lane, self.wave.kill_grace_ms / 1000, lambda: os.getpid() * self.reaps_all)
+        parent, grace = os.getpid() if self.reaps_all else -1, self.wave.kill_grace_ms / 1000
+        # A group's number cannot be reused while it has members, and a new group would have its leader.
+        groups = {group for group in self.groups if not start_time(group)}
+        return sweep(self.lane, grace, lambda _, kin: kin.parent == parent or kin.group in groups)
 
 
 def close_lane(wave: Wave, lane: Lane, progress: Progress, leftovers: int) -> None:
@@ -2895,11 +3004,11 @@ def close_lane(wave: Wave, lane: Lane, progress: Progress, leftovers: int) -> No
     if any(usage) and re.fullmatch(r"[\w-]+", wave.owner.session_id or ""):
         with suppress(Refusal):  # only the host extension makes that folder
             data = json.dumps(bill | {"usage": to_json(usage) | {"totalTokens": sum(usage[:4]), "cost": cost}})
-            create(f"{state_dir()}/bills/{wave.owner.session_id}.{wave.mark(lane)}", [data.encode()])
-    note(wave, lane, leftovers=leftovers, ended_at=time.time())
+            create(f"{state_dir()}/bills/{wave.owner.session_id}.{lane.mark}", [data.encode()])
+    note(lane, leftovers=leftovers, ended_at=time.time())
     if wave.owner.pid_space in ("", pid_space()):  # or its processes were out of sight, and are still to be swept
         with suppress(Refusal):
-            remove(wave.path(lane, LOCK))
+            remove(lane.path(LOCK))
 
 
 def start_lanes(wave: Wave, staying: bool, tether: int | None) -> int:
@@ -2908,14 +3017,14 @@ def start_lanes(wave: Wave, staying: bool, tether: int | None) -> int:
     import subprocess  # noqa: F401 - imported once here, and not in each fork
 
     def supervise(lane: Lane) -> None:
-        lock = open_own(wave.path(lane, LOCK), os.O_RDWR)
+        lock = open_own(lane.path(LOCK), os.O_RDWR)
         fcntl.flock(lock, fcntl.LOCK_EX)
         crowded = len(wave.lanes) >= (os.cpu_count() or 1) and not staying
         Supervisor(wave, lane, tether).run(ready, HEAD_START * crowded)
         os.close(lock)  # waiters wake now, and not after this process has been torn down
 
     def blame(lane: Lane, fault: str) -> None:
-        note(wave, lane, fault=fault)
+        note(lane, fault=fault)
 
     (confirmed, ready), turns = os.pipe(), Turns(wave, 0)
     turns.join(STANDBY)
@@ -2930,84 +3039,75 @@ def start_lanes(wave: Wave, staying: bool, tether: int | None) -> int:
     return turns.descriptor
 
 
-def pi_lives(wave: Wave, lane: Lane, record: Record) -> bool:
-    return is_locked(wave.path(lane, BRIEF)) or bool(record.lstart and start_time(record.pid or 0) == record.lstart)
+def pi_lives(lane: Lane, record: Record) -> bool:
+    return is_locked(lane.path(BRIEF)) or bool(record.lstart and start_time(record.pid or 0) == record.lstart)
 
 
 def liveness(wave: Wave, lane: Lane) -> tuple[Record, bool]:
-    held = is_locked(wave.path(lane, LOCK))
-    record = read_record(wave, lane)
+    held = is_locked(lane.path(LOCK))
+    record = read_record(lane)
     if held or record.ended_at:
         return record, not record.ended_at
     if not is_local(wave):  # that host's locks may not show here, so its deadline must speak for a lane
         return record, time.time() < (record.started_at or wave.owner.started_at) + lane.deadline_sec + 60
-    return record, pi_lives(wave, lane, record)
+    return record, pi_lives(lane, record)
 
 
 def adopt(wave: Wave, lane: Lane) -> None:
     """Take the last steps for a supervisor that died. Its pi ends by itself, unless it is stuck."""
-    record, grace = read_record(wave, lane), wave.kill_grace_ms / 1000
-    if not record.ended_at and not record.stop and os.path.lexists(wave.path(lane, KILL)):
-        note(wave, lane, stop="killed" * pi_lives(wave, lane, record))
+    record, grace = read_record(lane), wave.kill_grace_ms / 1000
+    if not record.ended_at and not record.stop and os.path.lexists(lane.path(KILL)):
+        note(lane, stop="killed" * pi_lives(lane, record))
 
-    def pi() -> int | None:  # a forged record cannot hold the lock
-        return (
-            record.pid if is_locked(wave.path(lane, BRIEF)) and start_time(record.pid or 0) == record.lstart else None
-        )
+    def is_pi(pid: int, _: Kin) -> bool:  # a forged record cannot hold the lock
+        return pid == record.pid and is_locked(lane.path(BRIEF)) and start_time(pid) == record.lstart
 
-    # The guard sends pi its one SIGTERM, though not in format 1.
-    leftovers = sweep(wave, lane, grace + LONGEST_REFRESH * os.path.exists(login_lock()), pi, record.pid)
-    if is_locked(wave.path(lane, BRIEF), patience=grace + 1):
+    # pi has had its one SIGTERM from the guard.
+    leftovers = sweep(lane, grace + LONGEST_REFRESH * os.path.exists(login_lock()), is_pi, warned=record.pid)
+    if is_locked(lane.path(BRIEF), patience=grace + 1):
         return  # it is out of our sight, so its end is not ours to record
     if lane.tree and record.step and record.unsealed_since:
         with suppress(Refusal):  # collect tries again, and says why not
-            seal(wave, lane, lane.tree)
-    close_lane(wave, lane, Progress() if record.ended_at else read_progress(wave, lane), leftovers)
+            Worktree(lane).seal()
+    close_lane(wave, lane, Progress() if record.ended_at else read_progress(lane), leftovers)
 
 
 class Follower:
     """Derives one lane's status again and again, reading only what is new."""
 
-    def __init__(self, wave: Wave, lane: Lane, verbatim: bool = False, offset: int = 0) -> None:
-        self.wave, self.lane, self.offset = wave, lane, offset
-        self.scanner, self.progress = Scanner(verbatim), Progress()
-        self.listener: Callable[[Json], None] = lambda _: None
-        self.adopted = False
+    def __init__(self, wave: Wave, lane: Lane, verbatim: bool = False) -> None:
+        self.wave, self.lane, self.scanner, self.adopted = wave, lane, Scanner(verbatim), False
+
+    def catch_up(self) -> Progress:
+        return self.scanner.scan(read_blocks(self.lane.path(EVENTS), self.scanner.offset))
 
     def status(self) -> Status:
-        wave, lane, now = self.wave, self.lane, time.time()
-        with refusing(f"read {wave.path(lane, '.*')}", "they must be plain files of yours"):
-            record, alive = liveness(wave, lane)  # first: a lane that was dead by then has written all of its events
-            self.catch_up()
-            err_tail, age = read_own(wave.path(lane, ERR), -1000).decode(errors="replace").strip(), None
+        lane, now, age = self.lane, time.time(), None
+        with refusing(f"read {lane.path('.*')}", "they must be plain files of yours"):
+            record, alive = liveness(self.wave, lane)  # first: a lane that was dead by then has written all its events
+            progress, err_tail = self.catch_up(), read_own(lane.path(ERR), -1000).decode(errors="replace").strip()
             with suppress(FileNotFoundError):
-                age = round(max(0, now - os.path.getmtime(wave.path(lane, EVENTS))), 1) if self.offset else None
-        return derive(Status(lane, self.progress, record, alive, err_tail, age, now))
-
-    def catch_up(self) -> None:
-        def blocks() -> Iterator[bytes]:
-            for block in read_blocks(self.wave.path(self.lane, EVENTS), self.offset):
-                self.offset += len(block)
-                yield block
-
-        for event in self.scanner.events(blocks()):
-            self.progress.absorb(event)
-            self.listener(event)
+                age = round(max(0, now - os.path.getmtime(lane.path(EVENTS))), 1) if self.scanner.offset else None
+        return derive(Status(lane, progress, record, alive, err_tail, age, now))
 
     def is_over(self, patience: float = 0) -> bool:
         """Whether the lane has ended and has been swept. If its supervisor is gone, this starts a stand-in, once."""
-        wave, lane, path = self.wave, self.lane, self.wave.path(self.lane, LOCK)
+        path = self.lane.path(LOCK)
         if is_locked(path, patience):
             return False
-        if not self.adopted and is_local(wave):
+        if not self.adopted and is_local(self.wave):
             with suppress(OSError), open(path, "r+b", opener=open_own) as lock:
                 self.adopted = within(TICK, lambda: fcntl.flock(lock, fcntl.LOCK_EX))
                 if self.adopted and os.fstat(lock.fileno()).st_nlink:
-                    fork(lambda: adopt(wave, lane), lambda _: None, keep=[lock.fileno()])
+                    fork(lambda: adopt(self.wave, self.lane), lambda _: None, keep=[lock.fileno()])
                 return False
-        if alive := os.path.lexists(path) and liveness(wave, lane)[1]:
+        if alive := os.path.lexists(path) and liveness(self.wave, self.lane)[1]:
             time.sleep(patience)
         return not alive
+
+
+def followers_of(wave: Wave, verbatim: bool = False) -> list[Follower]:
+    return [Follower(wave, lane, verbatim) for lane in wave.lanes]
 
 
 def ticks(followers: Sequence[Follower], seconds: float, interval: float, needed: int = MAX_LANES) -> Iterator[None]:
@@ -3031,8 +3131,8 @@ def await_sweep(followers: Sequence[Follower]) -> None:
 
 def await_unsupervised(followers: Sequence[Follower]) -> None:
     """Wait for the sweep of the lanes that have ended or have lost their supervisor."""
-    locks = [(each, each.wave.path(each.lane, LOCK)) for each in followers if is_local(each.wave)]
-    await_sweep([each for each, lock in locks if not is_locked(lock) or read_record(each.wave, each.lane).ended_at])
+    local = [each for each in followers if is_local(each.wave)]
+    await_sweep([each for each in local if not is_locked(each.lane.path(LOCK)) or read_record(each.lane).ended_at])
 
 
 # ==== Dispatching =====================================================================================================
@@ -3045,19 +3145,9 @@ class Order(NamedTuple):
 
     lane: Lane
     brief: str
-    history: str | None = None  # a session file
-    source: tuple[Wave, Lane] | None = None  # the lane whose worktree it carries on
-    notice: str = ""
-
-
-def warn(*messages: str) -> None:
-    with suppress(OSError):
-        write(sys.stderr, "".join(f"pmd: {message}\n" for message in messages if message))
-
-
-def write(stream: TextIO, text: str) -> None:
-    stream.write(printable(text))
-    stream.flush()
+    history: str | None  # a session file
+    earlier: Worktree | None  # the one that it carries on
+    notice: str
 
 
 def read_brief(entry: Json) -> str:
@@ -3081,22 +3171,22 @@ def source_wave(folder: str, slug: str) -> Wave:
         return wave
 
 
-def find_history(source: str, folder: str) -> tuple[str, tuple[Wave, Lane] | None]:
+def find_history(source: str, folder: str) -> tuple[str, Lane | None]:
     """The session file behind --from, and its lane."""
-    path, origin = os.path.realpath(os.path.expanduser(source)), None
+    path, lane = os.path.realpath(os.path.expanduser(source)), None
     running = is_locked(path.removesuffix(SESSION) + LOCK)
     if re.fullmatch(f"{KEBAB}/{KEBAB}", source) and not os.path.isfile(path):
         wave = source_wave(folder, source.split("/")[0])
-        origin = wave, select_lanes(wave, source.split("/")[1:])[0]
-        await_unsupervised([Follower(*origin)])
-        path, running = wave.path(origin[1], SESSION), liveness(*origin)[1]
+        [lane] = select_lanes(wave, source.split("/")[1:])
+        await_unsupervised([Follower(wave, lane)])
+        path, running = lane.path(SESSION), liveness(wave, lane)[1]
     if running:
         raise Refusal(f"--from {source} is still running; wait for it, or kill it first")
     remedy = "--from takes WAVE/LANE or a pi session file"
     with refusing(f"read {path}", remedy), open(path, "rb", opener=open_own) as file:
         if parse_line(file.readline(BLOCK)).get("type") != "session":
             raise Refusal(f"{path} holds no session; {remedy}")
-    return path, origin
+    return path, lane
 
 
 def copy_history(path: str, cwd: str) -> Iterator[bytes]:
@@ -3108,69 +3198,63 @@ def copy_history(path: str, cwd: str) -> Iterator[bytes]:
     yield b"" if block.endswith(b"\n") else b"\n"
 
 
-def decide_trust(lane: Lane) -> bool | None:
+def saved_trust(folder: str) -> bool | None:
+    saved, settings = (read_json(f"{agent_dir()}/{name}.json") for name in ("trust", "settings"))
+    usual = {"always": True, "never": False}.get(text_at(settings, "defaultProjectTrust"))
+    decisions = (dig(saved, each or "/") for each in reversed(parents(folder + "/")))
+    return next((decision for decision in decisions if isinstance(decision, bool)), usual)
+
+
+def decide_trust(folder: str, approve: bool | None, in_worktree: bool) -> bool | None:
     """What to tell pi of the project's setup. It reads that only from its own folder, and drops it without a word."""
-    folder = lane.origin
     homes = [each for each in upward(folder) if any(os.path.exists(f"{each}/{name}") for name in PI_SETUP)]
     if not homes:
-        return lane.approve
+        return approve
     word, _, parent = os.environ.get("PMD_TRUST", "").partition(":")  # from the host extension
-    home = parent if parent in homes and word == "yes" and lane.approve is None else homes[0]
-    told = lane.approve if lane.approve is not None or parent not in (folder, home) else word == "yes"
-    decision = told
-    if told is None:
-        saved, default = (read_json(f"{agent_dir()}/{name}.json") for name in ("trust", "settings"))
-        above = (dig(saved, home[: slash.start()] or "/") for slash in reversed(list(re.finditer("/|$", home))))
-        usual = {"always": True, "never": False}.get(text_at(default, "defaultProjectTrust"))
-        decision = next((each for each in above if isinstance(each, bool)), usual)
+    home = parent if parent in homes and word == "yes" and approve is None else homes[0]
+    told = word == "yes" if approve is None and parent in (folder, home) else approve
+    decision, without = saved_trust(home) if told is None else told, "to run with it, or --no-approve to run without"
     if decision is not False and home != folder:
-        flags = shlex.join(["--cwd", home, *["--approve"] * (not decision)])
-        remedy = f"give {flags} to run with it, or --no-approve to run without"
-        raise Refusal(f"pi would not load the setup in {home}/.pi from {folder}; {remedy}")
+        flags = shlex.join(["--cwd", home] if decision else ["--cwd", home, "--approve"])
+        raise Refusal(f"pi would not load the setup in {home}/.pi from {folder}; give {flags} {without}")
     if decision is None:
-        remedy = "give --approve to run with it, or --no-approve to run without"
-        raise Refusal(f"you have not told pi whether to trust the setup in {home}/.pi; {remedy}")
-    return decision if told is not None or lane.tree else None  # pi knows a saved decision, but not for a worktree
+        raise Refusal(f"you have not told pi whether to trust the setup in {home}/.pi; give --approve {without}")
+    return decision if in_worktree else told  # pi knows a saved decision, but not for a worktree
+
+
+def place_lane(lane: Lane, earlier: Worktree | None, config: Config) -> Lane:
+    """Give a lane its worktree, if it is to have one, and settle the project's setup."""
+    if not earlier and not os.path.isdir(lane.cwd):
+        raise Refusal(f"{lane.cwd} is not a folder; give one with --cwd")
+    if earlier or lane.worktree:
+        repo, prefix = (earlier.repo, lane.cwd.removeprefix(earlier.path)) if earlier else locate(lane.cwd)
+        if is_inside(config.worktree_dir, repo):
+            raise Refusal(f"{config.worktree_dir} is in the repository; set worktreeDir in {agent_dir()}/{CONFIG_FILE}")
+        path = f"{config.worktree_dir}/{lane.wave}-{lane.mark[:16]}/{lane.name}/{os.path.basename(repo) or 'root'}"
+        lane = lane._replace(tree=Tree(repo, path), cwd=os.path.normpath(f"{path}/{prefix}"))
+    return lane._replace(trusted=decide_trust(lane.origin, lane.approve, bool(lane.tree)))
 
 
 def plan_order(entry: Json, wave: Wave, config: Config) -> Order:
     faults, brief, history, source = Faults(), "", None, None
     with faults.gather():
-        check("its name", entry.get("name", ""), SLUG)
+        check("its name", entry.setdefault("name", ""), SLUG)
     with faults.gather():
         brief = read_brief(entry)
     with faults.gather():
         history, source = find_history(entry["from"], config.work_dir) if "from" in entry else (None, None)
-    had = split_tools(source[1].tools) if source else []
-    if source:  # its role and its model are part of the prompt that the provider has cached
-        before, model = source[1], source[1].proven_model and "model" not in entry
-        entry = (
-            given({"cwd": before.cwd, "role": before.role})
-            | ({"model": before.model, "provenModel": True} if model else {})
-            | entry
-        )
+    if source:  # pi takes a history's model by itself, unless it is not in the catalogue
+        model = {"model": source.model, "provenModel": True} if source.proven_model and "model" not in entry else {}
+        entry = given({"cwd": source.cwd, "role": source.role}) | model | entry
     with faults.gather():
-        lane = plan_lane({"name": ""} | entry, config, dict(os.environ))
-        lane = lane._replace(cwd=os.path.realpath(os.path.expanduser(lane.cwd)))
+        lane = wave.enrol(plan_lane(entry, config, dict(os.environ)))
         faults.extend(lane_faults(lane))
-        tree = source and source[1].tree
-        source = source if tree and is_inside(lane.cwd, tree.path) else None
-        if not source and not os.path.isdir(lane.cwd):
-            raise Refusal(f"{lane.cwd} is not a folder; give one with --cwd")
-        if source or lane.worktree:
-            repo, prefix = (tree.repo, lane.cwd.removeprefix(tree.path)) if tree and source else locate(lane.cwd)
-            if is_inside(config.worktree_dir, repo):
-                raise Refusal(
-                    f"{config.worktree_dir} is inside the repository; set worktreeDir in {agent_dir()}/{CONFIG_FILE}"
-                )
-            path = f"{config.worktree_dir}/{wave.slug}-{wave.id}/{lane.name}/{os.path.basename(repo) or 'root'}"
-            lane = lane._replace(tree=Tree(repo, path), cwd=os.path.normpath(f"{path}/{prefix}"))
-        lane = lane._replace(trusted=decide_trust(lane))
+        lane = lane._replace(cwd=os.path.realpath(os.path.expanduser(lane.cwd)))
+        earlier = Worktree(source) if source and source.tree and is_inside(lane.cwd, source.tree.path) else None
+        lane = place_lane(lane, earlier, config)
     faults.refuse()
-    lost = [tool for tool in had if tool not in split_tools(lane.tools)]
-    return Order(
-        lane, brief, history, source, f"{lane.from_} also had the tools {','.join(lost)}; see --tools" * bool(lost)
-    )
+    lost = ",".join(tool for tool in split_tools(source.tools if source else "") if tool not in split_tools(lane.tools))
+    return Order(lane, brief, history, earlier, lost and f"{lane.from_} also had the tools {lost}; see --tools")
 
 
 def free_name(slug: str, folder: str) -> str:
@@ -3183,16 +3267,32 @@ def clashes(wave: Wave) -> Iterator[str]:
     for name, times in Counter(lane.name for lane in wave.lanes).items():
         if times > 1:
             yield f"lane {name} is given twice; rename one"
-    paths = [wave.path(lane, suffix) for lane in wave.lanes for suffix in (*LANE_FILES, ARTIFACT, PATCH)]
+    paths = [lane.path(suffix) for lane in wave.lanes for suffix in (*LANE_FILES, ARTIFACT, PATCH)]
     if os.path.lexists(wave.file(MANIFEST)):
         yield f"wave {wave.slug} is in use; choose a free name, such as {free_name(wave.slug, wave.folder)}"
     elif taken := list(filter(os.path.lexists, [*map(wave.file, WAVE_FILES), *paths])):
         yield f"{listing(taken, 3)} would be overwritten; rename the wave or lane, or move them"
 
 
+def plan_orders(entries: list[Json], wave: Wave, config: Config, faults: Faults) -> list[Order]:
+    """Lanes that have the same fault share its message."""
+    orders, lanes_with, room = [], dict[str, list[str]](), MAX_BRIEFS
+    for entry in entries:
+        try:
+            orders.append(plan_order(given(entry), wave, config))
+            room -= len(orders[-1].brief)
+        except Refusal as refusal:
+            for fault in refusal.args:
+                lanes_with.setdefault(fault, []).append(entry.get("name", ""))
+        if room < 0:
+            raise Refusal("the briefs are over 100 MB in all; let the lanes read the bulk from files")
+    faults += (f"lane {listing(names, 3)}: {fault}" for fault, names in lanes_with.items())
+    return orders
+
+
 def plan_wave(spec: Json, config: Config, faults: Faults) -> tuple[Wave, list[Order]]:
     """Check everything, and create nothing."""
-    slug, entries, pi_bin, orders = spec.get("wave", ""), spec["lanes"], which(config.pi_bin), list[Order]()
+    slug, entries, pi_bin = spec.get("wave", ""), spec["lanes"], which(config.pi_bin) or ""
     if flag := next(filter(os.environ.get, CHILD_FLAGS), None):
         raise Refusal(f"a lane cannot start lanes ({flag} is set); do the work yourself")
     if len(entries) > MAX_LANES:
@@ -3201,66 +3301,43 @@ def plan_wave(spec: Json, config: Config, faults: Faults) -> tuple[Wave, list[Or
         raise Refusal(*faults, "only one brief can come from stdin; give the others as @file")
     with faults.gather():
         check("the wave's name", slug, SLUG)
-    if not entries:
+    if not entries and not faults:
         faults.append("the wave has no lanes; give at least one NAME=BRIEF")
     if not pi_bin:
-        faults.append(
-            f"{config.pi_bin} is not on PATH or is not executable; install pi, or give its path with --pi-bin"
-        )
-    pace: Json = {"jobs": spec.get("jobs"), "budget": spec.get("budget")}
-    wave = Wave(
-        slug, config.work_dir, os.urandom(8).hex(), find_owner(), pi_bin or "", config.kill_grace_ms, (), **pace
-    )
-    lanes_with, room = dict[str, list[str]](), MAX_BRIEFS
-    for entry in entries:
-        try:
-            orders.append(plan_order(given(entry), wave, config))
-        except Refusal as refusal:
-            for fault in refusal.args:
-                lanes_with.setdefault(fault, []).append(entry.get("name", ""))
-        if orders and (room := room - len(orders[-1].brief)) < 0:
-            raise Refusal("the briefs are over 100 MB in all; let the lanes read the bulk from files")
-    faults += (f"lane {listing(names, 3)}: {fault}" for fault, names in lanes_with.items())
-    wave = wave._replace(lanes=tuple(order.lane for order in orders))
+        faults.append(f"{config.pi_bin} is not on PATH or is not executable; install pi, or name it with --pi-bin")
+    wave = Wave(slug, config.work_dir, os.urandom(8).hex(), find_owner(), pi_bin, config.kill_grace_ms, ())
+    orders = plan_orders(entries, wave, config, faults)
+    wave = wave._replace(lanes=tuple(order.lane for order in orders), jobs=spec.get("jobs"), budget=spec.get("budget"))
     faults += clashes(wave) if SLUG.accepts(slug) else ()
     faults.refuse()
     powerful = config.pi_bin != "pi" or any(lane.prepare or lane.check or lane.approve for lane in wave.lanes)
-    return wave._replace(signature="needed" * powerful), orders
+    return wave._replace(signature=signature(wave) if powerful else ""), orders
 
 
-def first_facts(order: Order) -> tuple[Json, str]:
-    """The commit that a lane starts from, as facts for its record, and the last commit before it that was applied."""
-    if not order.lane.tree:
-        return {}, ""
-    if not (order.source and (tree := order.source[1].tree)):
-        return {"start": (start := commit_checkout(order.lane.tree.repo))}, start
-    record = has_result(*order.source, tree)
-    base = users_git(tree).line("rev-parse", ref(*order.source, "base"))
-    return {"start": record.result or record.start}, base
+def starting_point(order: Order) -> dict[str, str]:
+    """A new lane's refs. Until it has a result of its own, that is the commit that it starts from."""
+    if earlier := order.earlier:
+        return {"result": earlier.sealed().result, "base": earlier.git.line("rev-parse", earlier.ref("base"))}
+    return dict.fromkeys(("result", "base"), commit_checkout(order.lane.tree.repo)) if order.lane.tree else {}
 
 
-def take_over(wave: Wave, order: Order, facts: Json, undo: ExitStack) -> Lane:
-    """Give a continuation its source's folder, with the dependencies and paths that it knows, if that is still free."""
-    lane, source = order.lane, order.source
-    if not (source and lane.tree and (tree := source[1].tree)) or tree.starts or not holds(*source, tree):
-        return lane
-    record, deeds = read_record(*source), (deed(*source, tree), deed(wave, lane, tree))
-    with suppress(FileNotFoundError):  # another continuation, or a release, came first
-        if record.seen:
-            os.rename(*deeds)
-            undo.callback(os.rename, *reversed(deeds))
-            facts |= {"seen": record.seen, "made": record.made}
-            return lane._replace(tree=tree, cwd=tree.path + lane.cwd.removeprefix(lane.tree.path))
-    return lane
-
-
-def create_lane(wave: Wave, lane: Lane, order: Order, facts: Json, undo: ExitStack) -> None:
-    record = json.dumps({"step": "turn", "stepAt": time.time(), **facts}).encode() + b"\n"
+def create_lane(order: Order, refs: dict[str, str], undo: ExitStack) -> Lane:
+    """Write a lane's files. A continuation takes its source's folder, whose paths it knows, if that is still free."""
+    lane, earlier = order.lane, order.earlier
+    facts: Json = {"step": "turn", "stepAt": time.time(), "start": refs.get("result")}
+    if earlier and not earlier.tree.starts and earlier.is_held() and (record := read_record(earlier.lane)).seen:
+        heir = lane._replace(tree=earlier.tree, cwd=earlier.path + lane.origin.removeprefix(earlier.repo))
+        with suppress(FileNotFoundError):  # another continuation, or a release, came first
+            os.rename(earlier.deed, Worktree(heir).deed)
+            undo.callback(os.rename, Worktree(heir).deed, earlier.deed)
+            facts |= {"seen": record.seen, "made": record.made, "unsealedSince": record.ended_at}
+            lane, refs["seen"] = heir, record.seen
     history = copy_history(order.history, lane.cwd) if order.history else ()
-    contents = {BRIEF: [order.brief.encode()], SESSION: history, EVENTS: (), RECORD: [record], LOCK: ()}
-    for suffix, pieces in (contents | {ERR: ()}).items():
-        create(wave.path(lane, suffix), pieces)
-        undo.callback(remove, wave.path(lane, suffix))
+    contents = {BRIEF: [order.brief.encode()], SESSION: history, RECORD: [json.dumps(given(facts)).encode() + b"\n"]}
+    for suffix in (*contents, EVENTS, ERR, LOCK):
+        create(lane.path(suffix), contents.get(suffix, ()))
+        undo.callback(remove, lane.path(suffix))
+    return lane
 
 
 def make_work_dir(folder: str) -> None:
@@ -3273,12 +3350,15 @@ def make_work_dir(folder: str) -> None:
             create(f"{folder}/{name}", [pattern])
 
 
-def dispatch(wave: Wave, orders: Sequence[Order], staying: bool, tether: int | None = None) -> tuple[Wave, int]:
-    """Create all of a planned wave's files or none, and start its lanes. Closing the descriptor lets them go."""
-    starts = list(map(first_facts, orders))
-    notices = [lacking(repo) for repo in {o.lane.tree.repo for o in orders if o.lane.tree and not o.source}]
-    make_work_dir(wave.folder)
-    with ExitStack() as closing, ExitStack() as undo, refusing(f"write {wave.file(MANIFEST)}"):
+@contextmanager
+def claim(wave: Wave) -> Iterator[tuple[Callable[[Wave], None], ExitStack]]:
+    """Win a wave's name, and give the means to write its manifest and to undo all. Readers wait for the block's end."""
+
+    def save(wave: Wave) -> None:
+        file.seek(0)
+        file.truncate(file.write(manifest_bytes(wave)))
+
+    with refusing(f"write {wave.file(MANIFEST)}"), ExitStack() as closing, ExitStack() as undo:
         try:
             file = closing.enter_context(open(wave.file(MANIFEST), "xb", opener=open_own))
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -3287,47 +3367,57 @@ def dispatch(wave: Wave, orders: Sequence[Order], staying: bool, tether: int | N
         except FileExistsError:
             raise Refusal(f"wave {wave.slug} was claimed by another call; choose another name") from None
         undo.callback(remove, wave.file(MANIFEST))
-        wave = wave._replace(lanes=tuple(take_over(wave, o, facts, undo) for o, (facts, _) in zip(orders, starts)))
-        wave = wave._replace(signature=wave.signature and signature(wave))
-        file.write(manifest_bytes(wave))
-        file.flush()
+        save(wave)
+        yield save, undo
+
+
+def dispatch(
+    wave: Wave, orders: Sequence[Order], staying: bool, tether: int | None = None
+) -> tuple[Wave, list[Record]]:
+    """Create all of a planned wave's files or none, and start its lanes."""
+    starts, refs = list(map(starting_point, orders)), dict[Git, dict[str, str]]()
+    notices = list(map(lacking, {each.lane.tree.repo for each in orders if each.lane.tree and not each.earlier}))
+    make_work_dir(wave.folder)
+    with claim(wave) as (save, undo):
         for suffix, content in {GUARD_FILE: GUARD, TURNS: "", SPENT: ""}.items():
             create(wave.file(suffix), [content.encode()])
             undo.callback(remove, wave.file(suffix))
-        refs: dict[Git, dict[str, str]] = {}
-        for lane, order, (facts, base) in zip(wave.lanes, orders, starts):
-            create_lane(wave, lane, order, facts, undo)
-            if lane.tree:
-                commits = given({"base": base, "result": facts["start"], "seen": facts.get("seen")})
-                refs.setdefault(users_git(lane.tree), {}).update({ref(wave, lane, k): c for k, c in commits.items()})
+        lanes = tuple(create_lane(order, start, undo) for order, start in zip(orders, starts))
+        if lanes != wave.lanes:
+            save(wave := wave._replace(lanes=lanes))
+        for tree, start in ((Worktree(lane), start) for lane, start in zip(lanes, starts) if lane.tree):
+            refs.setdefault(tree.git, {}).update({tree.ref(kind): commit for kind, commit in start.items()})
         for git, commits in refs.items():
             git.set_refs(commits)
         undo.pop_all()
         gate = start_lanes(wave, staying, tether)
-    warn(*notices)
-    return wave, gate
+    records = list(map(read_record, lanes))
+    os.close(gate)
+    warn(*notices, *dict.fromkeys(order.notice for order in orders))
+    return wave, records
 
 
-def resumption(wave: Wave, status: Status, flags: Json) -> Json:
+def resumption(status: Status, flags: Json) -> Json:
     """The entry for a lane that carries an ended one on, or starts it over if the model never answered its brief."""
     lane, progress, record = status[:3]
     entry = {
-        key: value
-        for key, value in to_json(lane).items()
-        if key in OPTION_RULES or key in ("name", "role", "provenModel")
+        key: value for key, value in to_json(lane).items() if key in (*OPTION_RULES, "name", "role", "provenModel")
     }
     follows = {"deadlineSec": "checkpointGraceSec", "tools": "mcp", "model": "provenModel"}
-    entry |= {follows[key]: None for key in flags.keys() & follows} | {"from": f"{wave.slug}/{lane.name}"}
+    entry |= {follows[key]: None for key in flags.keys() & follows} | {"from": f"{lane.wave}/{lane.name}"}
     if record.stop == "check":
-        return entry | {
-            "brief": f"The check `{lane.check}` {record.fault}. Mend that. Its output ended:\n{record.output}"
-        }
-    if progress.turns or progress.text or progress.fragments:
-        return entry | {"brief": "Continue the task from where you stopped."}
-    entry["briefPath"] = wave.path(lane, BRIEF)
-    if os.path.islink(entry["briefPath"]):
-        raise Refusal(f"{entry['briefPath']} is a link; it must be a plain file")
-    return entry if lane.from_ else entry | {"from": None, "cwd": lane.origin}
+        entry["brief"] = f"The check `{lane.check}` {record.fault}. Mend that. Its output ended:\n{record.output}"
+    elif progress.turns or progress.text or progress.fragments:
+        entry["brief"] = "Continue the task from where you stopped."
+    elif os.path.islink(lane.path(BRIEF)):
+        raise Refusal(f"{lane.path(BRIEF)} is a link; it must be a plain file")
+    else:
+        entry |= {"briefPath": lane.path(BRIEF)} | ({} if lane.from_ else {"from": None, "cwd": lane.origin})
+    return entry | lane_flags(flags)
+
+
+def lane_flags(flags: Json) -> Json:
+    return {key: value for key, value in flags.items() if key in OPTION_RULES}
 
 
 # ==== Results =========================================================================================================
@@ -3355,13 +3445,13 @@ def is_ours(path: str) -> bool:
     return not os.path.islink(path) and checksum(read_own(path)) == read_own(path + RECEIPT)
 
 
-def is_uncollected(wave: Wave, lane: Lane, record: Record) -> bool:
-    return bool(record.pid or record.stop) and not os.path.lexists(wave.path(lane, ARTIFACT + RECEIPT))
+def is_uncollected(lane: Lane, record: Record) -> bool:
+    return bool(record.pid or record.stop) and not os.path.lexists(lane.path(ARTIFACT + RECEIPT))
 
 
-def deliver(wave: Wave, lane: Lane, suffix: str, data: bytes) -> str:
+def deliver(lane: Lane, suffix: str, data: bytes) -> str:
     """Write an artifact or a patch, then its receipt."""
-    path, draft = wave.path(lane, suffix), wave.path(lane, DRAFT)
+    path, draft = lane.path(suffix), lane.path(DRAFT)
     same = os.path.isfile(path) and not os.path.islink(path) and read_own(path) == data
     if os.path.lexists(path) and not same and not is_ours(path):
         raise Refusal(f"{nearby(path)} holds text that pmd did not write; move it, and collect again")
@@ -3371,38 +3461,44 @@ def deliver(wave: Wave, lane: Lane, suffix: str, data: bytes) -> str:
     return path
 
 
-def collect_change(wave: Wave, lane: Lane, tree: Tree, notes: list[str]) -> Change:
-    git, record = users_git(tree), has_result(wave, lane, tree)
-    result, base = record.result or record.start, last_applied(wave, lane, tree, record.start)
+def collect_change(tree: Worktree) -> Change:
+    record = tree.sealed()
+    ends = tree.last_applied(record.start), record.result
     # As plumbing, diff-tree ignores the user's settings, such as colour and prefixes.
-    patch = git("diff-tree", "-r", "--patch", "--binary", "--full-index", base, result)
-    diffstat = patch and git.line("diff-tree", "-r", "--find-renames", "--stat=80", "--stat-count=20", base, result)
-    notes += [f"in no result: {listing(record.made)}"] if record.made else []
-    notes += ["it includes the work of the lane that it continues"] if base != record.start else []
-    unapplied = bool(patch) and git.line("rev-parse", ref(wave, lane, "base")) != result
-    path = deliver(wave, lane, PATCH, os.fsencode(patch))
-    return Change(path, diffstat, unapplied, tree.path if holds(wave, lane, tree) else None)
+    patch = tree.git("diff-tree", "-r", "--patch", "--binary", "--full-index", *ends)
+    diffstat = patch and tree.git.line("diff-tree", "-r", "--find-renames", "--stat=80", "--stat-count=20", *ends)
+    notes = [f"in no result: {listing(record.made)}"] if record.made else []
+    notes += ["it includes the work of the lane that it continues"] if ends[0] != record.start else []
+    unapplied = bool(patch) and tree.git.line("rev-parse", tree.ref("base")) != record.result
+    path = deliver(tree.lane, PATCH, os.fsencode(patch))
+    return Change(path, diffstat, unapplied, tree.path if tree.is_held() else None, notes)
 
 
 def collect_lane(follower: Follower, with_text: bool) -> Collected:
-    wave, lane, status = follower.wave, follower.lane, follower.status()
+    lane, status = follower.lane, follower.status()
     if status.alive or not (status.record.pid or status.record.stop):
         return Collected(status, notes=["still running" if status.alive else status.error or ""])
-    faults, notes, artifact, change = Faults(), list[str](), None, None
+    faults, artifact, change = Faults(), None, None
     if lane.tree:
         with faults.gather():
-            change = collect_change(wave, lane, lane.tree, notes)
+            change = collect_change(Worktree(lane))
         status = follower.status()  # sealing may have mended it
     text = status.progress.answer
     earlier = [report for report in status.progress.reports if len(report) > min(len(text), 1000)]
     if status.suspect:
-        text = checkpoint(wave, status, read_own(wave.path(lane, BRIEF)).decode(errors="replace"))
+        text = checkpoint(status, read_own(lane.path(BRIEF)).decode(errors="replace"))
         earlier = [report for report in status.progress.reports if report != status.progress.text]
     data = text.encode(errors="replace")  # a model can emit half of a surrogate pair
     with faults.gather():
-        artifact = deliver(wave, lane, ARTIFACT, data)
-    shown = data.decode() if with_text else None
-    return Collected(status, artifact, shown, "\n\n".join(earlier) * with_text, [*faults, *notes], change, not faults)
+        artifact = deliver(lane, ARTIFACT, data)
+    result = Collected(status, artifact, [*faults, *(change.notes if change else ())], change, delivered=not faults)
+    return result._replace(text=data.decode(), earlier="\n\n".join(earlier)) if with_text else result
+
+
+def collect(wave: Wave, followers: Sequence[Follower], with_text: bool) -> list[Collected]:
+    await_unsupervised(followers)
+    with editing(wave):
+        return [collect_lane(follower, with_text) for follower in followers]
 
 
 def reasons_to_keep(wave: Wave) -> Iterator[str]:
@@ -3413,13 +3509,12 @@ def reasons_to_keep(wave: Wave) -> Iterator[str]:
         yield f"wave {wave.slug} belongs to another pi session, still alive as pid {wave.owner.pid}"
     if names := [lane.name for lane in wave.lanes if liveness(wave, lane)[1]]:
         yield f"pi may still run for {listing(names)}, out of sight from here"
-    if names := [lane.name for lane in wave.lanes if is_uncollected(wave, lane, read_record(wave, lane))]:
+    if names := [lane.name for lane in wave.lanes if is_uncollected(lane, read_record(lane))]:
         yield f"not collected yet: {listing(names)}; run {command('collect', wave.slug, '--print')}"
     for lane in wave.lanes:
         try:
-            if lane.tree and os.path.lexists(wave.path(lane, RECORD)):
-                has_result(wave, lane, lane.tree)
-                yield from losses(wave, lane, lane.tree)
+            if lane.tree and os.path.lexists(lane.path(RECORD)):
+                yield from Worktree(lane).losses()
         except Refusal as refusal:
             yield from refusal.args
 
@@ -3431,9 +3526,9 @@ def release(folder: str, slug: str, force: bool) -> list[str]:
             remove(f"{folder}/{slug}{MANIFEST}")
             return []
     wave = parse_manifest(data, folder, slug)
-    await_unsupervised([Follower(wave, lane) for lane in wave.lanes])
+    await_unsupervised(followers_of(wave))
     with editing(wave):
-        if live := [lane.name for lane in wave.lanes if is_locked(wave.path(lane, LOCK))]:
+        if live := [lane.name for lane in wave.lanes if is_locked(lane.path(LOCK))]:
             raise Refusal(f"still running: {listing(live)}; run {command('wait', slug)} or {command('kill', slug)}")
         if reasons := [] if force else list(reasons_to_keep(wave)):
             more = [f"and {len(reasons) - 20} more such reasons"] * (len(reasons) > 20)
@@ -3442,10 +3537,14 @@ def release(folder: str, slug: str, force: bool) -> list[str]:
             upgrade_worktrees(folder)
         for lane in wave.lanes:
             if lane.tree:
-                remove(wave.path(lane, RECORD))  # from here on, the lane has nothing to collect or apply
-                remove_worktree(wave, lane, lane.tree)
-        delivered = [wave.path(lane, suffix) for lane in wave.lanes for suffix in (ARTIFACT, PATCH)]
-        own = [wave.path(lane, suffix) for suffix in LANE_FILES for lane in wave.lanes]
+                tree, result = Worktree(lane), read_record(lane).result
+                with suppress(Refusal):  # its source will not be able to tell that `git apply` has brought its work in
+                    if lane.from_ and result:
+                        tree.record_applied(tree.last_applied(result))
+                remove(lane.path(RECORD))  # from here on, the lane has nothing to collect or apply
+                tree.remove()
+        delivered = [lane.path(suffix) for lane in wave.lanes for suffix in (ARTIFACT, PATCH)]
+        own = [lane.path(suffix) for suffix in LANE_FILES for lane in wave.lanes]
         with open_wave(folder, slug, fcntl.LOCK_EX, wave):
             for path in [*filter(is_ours, delivered), *own, *map(wave.file, WAVE_FILES)]:
                 remove(path)
@@ -3462,16 +3561,16 @@ def survey(folder: str, faults: Faults, having: Callable[[set[str]], Iterable[st
                 yield wave
 
 
-def chores(wave: Wave, statuses: Sequence[Status]) -> dict[str, list[str]]:
+def chores(statuses: Sequence[Status]) -> dict[str, list[str]]:
     """The ended lanes that still wait for their caller."""
-    ended, unapplied = [status for status in statuses if not status.alive], []
-    for lane, _, record, *_ in ended:
+    left: dict[str, list[str]] = {"uncollected": [], "unapplied": []}
+    for lane, _, record, *_ in (status for status in statuses if not status.alive):
+        if is_uncollected(lane, record):
+            left["uncollected"].append(lane.name)
         with suppress(Refusal):  # its repository is gone
-            unapplied += [lane.name] if is_unapplied(wave, lane, record) else []
-    return {
-        "uncollected": [s.lane.name for s in ended if is_uncollected(wave, s.lane, s.record)],
-        "unapplied": unapplied,
-    }
+            if lane.tree and Worktree(lane).is_unapplied(record):
+                left["unapplied"].append(lane.name)
+    return left
 
 
 # ==== Commands ========================================================================================================
@@ -3479,7 +3578,6 @@ def chores(wave: Wave, statuses: Sequence[Status]) -> dict[str, list[str]]:
 COLOURS = {"running|starting": 36, "settled +completed": 32, r"settled +\w+": 33, r"failed +\w+": 31}
 MAX_PROGRESS_LINES = 50
 OLDEST_PI = (1, 4, 0)
-Args = argparse.Namespace
 
 
 class Screen:
@@ -3498,10 +3596,8 @@ class Screen:
         shown, erase = list(map(printable, lines)), f"\x1b[{self.height}A\r\x1b[J" if self.height else ""
         if self.live:
             columns, rows = os.get_terminal_size(self.stream.fileno())
-            shown = [
-                self.fit(line, columns or 80) for line in (shown if lasting else shown[-max(1, (rows or 24) - 1) :])
-            ]
-            self.height = 0 if lasting else len(shown)
+            shown = shown if lasting else shown[-max(1, (rows or 24) - 1) :]
+            shown, self.height = [self.fit(line, columns or 80) for line in shown], 0 if lasting else len(shown)
         self.stream.write(erase + "".join(line + "\n" for line in shown))
         self.stream.flush()
 
@@ -3521,7 +3617,7 @@ class Commentary:
     """A worker's progress on stderr: all of it on a terminal, and a few lines for a model."""
 
     def __init__(self, follower: Follower) -> None:
-        self.follower, follower.listener = follower, self.hear
+        self.follower, follower.scanner.listener = follower, self.hear
         self.live, self.narrator = sys.stderr.isatty(), Narrator()
         self.started_at = self.spoke_at = time.monotonic()
         self.patience, self.lines = 5, 0
@@ -3549,14 +3645,37 @@ class Commentary:
         write(sys.stderr, text)
 
 
-def report(args: Args, data: Callable[[], Json], lines: Callable[[], Iterable[str]]) -> None:
-    """Print a result as JSON or as text."""
-    write(sys.stdout, json.dumps(data()) + "\n" if args.json else "".join(line + "\n" for line in lines()))
+class Request:
+    """One call of pmd. A command that starts lanes reports the faults found so far with its own."""
 
+    def __init__(self, words: list[str], flags: Json, faults: Faults) -> None:
+        self.words, self.flags, self.faults = words, flags, faults
+        self.config, self.screen = load_config(flags, faults), Screen(sys.stdout)
+        self.slug, *names = words[0].split("/") + words[1:] if words else [""]
+        self.names = [name.removeprefix(f"{self.slug}/") for name in names]
 
-def follow(args: Args, verbatim: bool = False) -> tuple[Wave, list[Follower]]:
-    with open_wave(home_of(args.wave, args.config.work_dir), args.wave) as wave:
-        return wave, [Follower(wave, lane, verbatim) for lane in select_lanes(wave, args.lanes)]
+    def follow(self, verbatim: bool = False) -> tuple[Wave, list[Follower]]:
+        with open_wave(home_of(self.slug, self.config.work_dir), self.slug) as wave:
+            return wave, [Follower(wave, lane, verbatim) for lane in select_lanes(wave, self.names)]
+
+    def wait(self, wave: Wave, followers: Sequence[Follower], seconds: int) -> None:
+        screen, needed = Screen(sys.stderr), 1 if "any" in self.flags else MAX_LANES
+        for _ in ticks(followers, seconds, self.config.poll_ms / 1000, needed):
+            statuses = [follower.status() for follower in followers]  # also off a terminal, to leave little to scan
+            if screen.live:
+                screen.draw(status_lines(wave, statuses, screen.narrow))
+        screen.draw([])
+
+    def answer(self, data: Json, lines: Iterable[str]) -> None:
+        write(sys.stdout, json.dumps(data) + "\n" if "json" in self.flags else "".join(line + "\n" for line in lines))
+
+    def show(self, wave: Wave, followers: Sequence[Follower], lasting: bool = True) -> list[Status]:
+        statuses = statuses_of(wave, followers)
+        if "json" in self.flags:
+            self.answer(status_json(wave, statuses), ())
+        else:
+            self.screen.draw(status_lines(wave, statuses, self.screen.narrow), lasting)
+        return statuses
 
 
 def statuses_of(wave: Wave, followers: Iterable[Follower]) -> list[Status]:
@@ -3564,429 +3683,269 @@ def statuses_of(wave: Wave, followers: Iterable[Follower]) -> list[Status]:
         return [follower.status() for follower in followers]
 
 
-def report_status(args: Args, wave: Wave, followers: Sequence[Follower], lasting: bool = True) -> list[Status]:
-    statuses = statuses_of(wave, followers)
-    if args.json:
-        report(args, lambda: status_json(wave, statuses), list)
-    else:
-        args.screen.draw(status_lines(wave, statuses, args.screen.narrow), lasting)
-    return statuses
+def run_collect(request: Request, started: Wave | None = None) -> int:
+    """Write each ended lane's answer or checkpoint, and its patch."""
+    wave, followers = (started, followers_of(started, True)) if started else request.follow(verbatim=True)
+    request.wait(wave, followers, request.flags.get("wait", 0))
+    results = collect(wave, followers, with_text="print" in request.flags or "wait" in request.flags)
+    request.answer(collect_json(wave, results), () if "json" in request.flags else collect_lines(wave, results))
+    return collected_code(results)
 
 
-def wait_with_progress(
-    args: Args, wave: Wave, followers: Sequence[Follower], seconds: int, needed: int = MAX_LANES
-) -> None:
-    screen = Screen(sys.stderr)
-    for _ in ticks(followers, seconds, args.config.poll_ms / 1000, needed):
-        statuses = [follower.status() for follower in followers]  # also off a terminal, to leave little for the end
-        if screen.live:
-            screen.draw(status_lines(wave, statuses, screen.narrow))
-    screen.draw([])
-
-
-def collect(args: Args, wave: Wave, followers: Sequence[Follower], with_text: bool, summary: bool = False) -> int:
-    wait_with_progress(args, wave, followers, args.flags.get("wait", 0))
-    await_unsupervised(followers)
-    with editing(wave):
-        results = [collect_lane(follower, with_text) for follower in followers]
-    code, more = exit_code([result.status for result in results]), Json()
-    lines = cache(lambda: collect_lines(wave, results))
-    if summary:
-        lane, progress, record = results[0].status[:3]
-        thinking = text_at(progress.guard, "thinking") or lane.thinking
-        more = {"role": lane.role, "model": progress.model or lane.model, "thinking": thinking}
-        seconds = round(max(0, (record.ended_at or 0) - (record.started_at or NEVER)), 1)
-        more |= {"outcome": results[0].status.outcome, "turns": progress.turns, "durationSec": seconds}
-        head = "{role} · {model} · thinking {thinking} · {outcome} · {durationSec}s".format_map(more)
-        lines()[-1] = " · ".join([head, count(progress.turns, "turn"), *usage_cells(progress.usage)])
-        more["usage"] = usage_json([results[0].status])
-    report(args, lambda: collect_json(wave, results) | more, lines)
-    return code or (DONE if all(result.delivered for result in results) else SUSPECT)
-
-
-def start_wave(args: Args, spec: Json) -> int:
-    """Dispatch a wave whose lanes' entries win over the flags, and answer for it."""
-    flags = {key: value for key, value in args.flags.items() if key in OPTION_RULES}
-    spec = args.flags | spec | {"lanes": [flags | entry for entry in spec["lanes"]]}
-    planned, orders = plan_wave(spec, args.config, args.faults)
-    wave, gate = dispatch(planned, orders, staying="wait" in args.flags)
-    records = [read_record(wave, lane) for lane in wave.lanes]
-    os.close(gate)
-    warn(*dict.fromkeys(order.notice for order in orders))
-    if "wait" in args.flags:
-        stop = command("kill", wave.slug)
-        warn(f"{wave.slug}: {count(len(records), 'lane')} started, to go on even if this call ends. To stop: {stop}")
-        return collect(args, wave, [Follower(wave, lane, verbatim=True) for lane in wave.lanes], with_text=True)
-    failed = {lane.name: record.fault for lane, record in zip(wave.lanes, records) if record.fault}
-    lanes = [
-        lane_json(lane, pid=record.pid, deadlineSec=lane.deadline_sec, **lane_paths(wave, lane))
-        | given({"spawnError": record.fault})
-        for lane, record in zip(wave.lanes, records)
-    ]
-    lines = [f"{name}: failed to spawn: {fault}" for name, fault in failed.items()]
-    lines.append(f"{wave.slug}: {count(len(lanes) - len(failed), 'lane')} started. Next: {command('wait', wave.slug)}")
+def start_wave(request: Request, spec: Json) -> int:
+    wave, orders = plan_wave(spec, request.config, request.faults)
+    (wave, records), lanes, lines = dispatch(wave, orders, staying="wait" in request.flags), [], []
+    if "wait" in request.flags:
+        warn(
+            f"{count(len(records), 'lane')} started, to go on if this call ends. To stop: {command('kill', wave.slug)}"
+        )
+        return run_collect(request, wave)
+    for lane, record in zip(wave.lanes, records):
+        lanes.append(lane_json(lane, pid=record.pid, deadlineSec=lane.deadline_sec, **lane_paths(lane)))
+        if not record.pid and wave.spawns_at_once(lane):
+            lanes[-1]["spawnError"] = fault = record.fault or breakdown(Status(lane, Progress(), record))
+            lines.append(f"{lane.name}: failed to spawn: {fault}")
+    last = f"{wave.slug}: {count(len(lanes) - len(lines), 'lane')} started. Next: {command('wait', wave.slug)}"
     with suppress(OSError):  # the lanes run all the same
-        report(args, lambda: {"wave": wave.slug, "manifestPath": wave.file(MANIFEST), "lanes": lanes}, lambda: lines)
-    return SUSPECT if failed else DONE
-
-
-class Command(NamedTuple):
-    run: Callable[[Args], int]
-    usage: str
-    options: Sequence[Option]
-    examples: Sequence[str]
-
-
-COMMANDS: dict[str, Command] = {}
-SECONDS = whole(1, 3600, seconds)
-JSON = Option("--json", "json", SWITCH, "print the result as JSON")
-WORK_DIR = Option("--work-dir DIR", "workDir", TEXT, "where waves live (default: .pi/work in the project)")
-PI_BIN = Option("--pi-bin BIN", "piBin", TEXT, "the pi to run (default: pi)")
-WAIT = Option("--wait TIME", "wait", SECONDS, "wait up to TIME (default: 300 s), collect, and print the answers")
-STARTING = (*LANE_OPTIONS, PI_BIN)
-
-
-def subcommand(usage: str, options: Sequence[Option], *examples: str) -> Callable[[Callable[[Args], int]], None]:
-    """Declare a command. Its function gives the name and, in its docstring, the help."""
-
-    def declare(run: Callable[[Args], int]) -> None:
-        name = run.__name__.removeprefix("run_")
-        usual = [WORK_DIR] * (name != "setup") + [JSON] * (name != "log")
-        COMMANDS[name] = Command(run, usage, [*options, *usual], examples or [""])
-
-    return declare
+        request.answer({"wave": wave.slug, "manifestPath": wave.file(MANIFEST), "lanes": lanes}, [*lines, last])
+    return SUSPECT if lines else DONE
 
 
 def brief_entry(argument: str) -> Json:
     return {"briefPath": argument[1:]} if argument.startswith("@") and argument != "@" else {"brief": argument}
 
 
-@subcommand(
-    "(WAVE NAME=BRIEF... | --spec FILE)",
-    [
-        Option("--spec FILE", "spec", TEXT, "read the wave as JSON (- for stdin), with the keys in brackets"),
-        WAIT,
-        *WAVE_OPTIONS,
-        *STARTING,
-    ],
-    "survey api='Map the HTTP API' db=@db-brief.md --wait",
-    "fix a=@a.md b=@b.md --tools read,edit,write,bash --worktree --prepare 'npm ci' --check 'npm test'",
-    """--spec - <<<'{"wave": "w", "jobs": 4, "lanes": [{"name": "a", "brief": "Say hi", "maxTurns": 5}]}'""",
-)
-def run_dispatch(args: Args) -> int:
+def run_dispatch(request: Request) -> int:
     """Start a wave of lanes, and return at once. A BRIEF is text, @file, or @- for stdin."""
-    path, entries = args.flags.get("spec"), []
-    if bool(path) == bool(args.words):
-        raise Refusal(*args.faults, "give either WAVE NAME=BRIEF... or --spec FILE")
-    if path and path != "-" and not os.path.exists(path):
-        raise Refusal(f"cannot read {path}: there is no such file; check the path")
-    spec = checked(path, read_json(path), SPEC_RULES) if path else {"wave": args.words[0]}
+    path, faults, entries = request.flags.get("spec"), request.faults, []
+    if bool(path) == bool(request.words):
+        raise Refusal(*faults, "give either WAVE NAME=BRIEF... or --spec FILE")
+    spec = checked(path, read_json(path, required=True), SPEC_RULES) if path else {"wave": request.words[0]}
     for number, entry in enumerate(spec.get("lanes", []), 1):
-        with args.faults.gather():
-            entries.append(
-                checked(f"{path}: lane {number}", given(entry) if OBJECT.accepts(entry) else entry, SPEC_LANE_RULES)
-            )
-    for name, equals, brief in (word.partition("=") for word in args.words[1:]):
-        if not equals:
-            args.faults.append(
-                f"{one_line(name, 40)!r} is not NAME=BRIEF; name each lane, and quote a brief with spaces"
-            )
-        entries += [{"name": name, **brief_entry(brief)}] if equals else []
-    if "workDir" in spec:
-        args.config = load_config(args.flags | {"workDir": spec["workDir"]}, args.faults)
-    return start_wave(args, spec | {"lanes": entries})
-
-
-def show_overview(args: Args, lasting: bool) -> None:
-    faults, waves = Faults(), []
-    for wave in survey(args.config.work_dir, faults):
         with faults.gather():
-            waves.append((wave, [Follower(wave, lane).status() for lane in wave.lanes]))
-    waves.sort(key=lambda each: each[0].owner.started_at)
-    left, rows = [chores(*each) for each in waves], []
-    if args.json:
-        data = [status_json(*each) | to_do for each, to_do in zip(waves, left)]
-        report(args, lambda: given({"waves": data, "errors": faults or None}), list)
-        return warn(*faults)
-    for (wave, statuses), to_do in zip(waves, left):
-        outcomes, usage = tally(s.outcome or "running" for s in statuses), total(s.progress.usage for s in statuses)
-        todo = ", ".join(f"{len(names)} {chore}" for chore, names in to_do.items() if names)
-        rows.append(
-            [wave.slug, f"{duration(time.time() - wave.owner.started_at)} ago", outcomes, usage_cells(usage)[1], todo]
-        )
-    usage = total(status.progress.usage for _, statuses in waves for status in statuses)
-    attention = [row[0] for row in rows if row[4] or "running" in row[2]]
-    last = " · ".join(
-        [count(len(rows), "wave"), *usage_cells(usage), f"to attend to: {listing(attention[::-1], 5) or 'none'}"]
+            entry = given(entry) if OBJECT.accepts(entry) else entry
+            entries.append(checked(f"{path}: lane {number}", entry, SPEC_LANE_RULES))
+    for name, equals, brief in (word.partition("=") for word in request.words[1:]):
+        if equals:
+            entries.append({"name": name, **brief_entry(brief)})
+        else:
+            faults.append(f"{one_line(name, 40)!r} is not NAME=BRIEF; name each lane, and quote a brief with spaces")
+    if "workDir" in spec:
+        request.config = load_config(request.flags | {"workDir": spec["workDir"]}, faults)
+    return start_wave(request, request.flags | spec | {"lanes": [lane_flags(request.flags) | each for each in entries]})
+
+
+def run_resume(request: Request) -> int:
+    """Carry on the suspect lanes, or those named, as a new wave. Flags override their settings."""
+    (wave, followers), flags = request.follow(), request.flags
+    await_unsupervised(followers)
+    statuses = [each for each in statuses_of(wave, followers) if request.names or (each.suspect and not each.alive)]
+    if running := [status.lane.name for status in statuses if status.alive]:
+        raise Refusal(f"still running: {listing(running)}; run {command('wait', wave.slug)}")
+    if not statuses:
+        raise Refusal(f"wave {wave.slug} has no suspect lane that has ended; to go on with another, name it")
+    entries = [resumption(status, flags) for status in statuses]
+    powers = [
+        f"--{key}" for key in ("prepare", "check", "approve") if key not in flags and any(e[key] for e in entries)
+    ]
+    if wave.signature and wave.signature == signature(wave):
+        request.config = request.config._replace(pi_bin=flags.get("piBin", wave.pi_bin))
+    elif powers:
+        raise Refusal(f"you did not dispatch wave {wave.slug} on this machine; give {' and '.join(powers)} yourself")
+    spec = {"wave": free_name(wave.slug, request.config.work_dir), "jobs": wave.jobs, "budget": wave.budget}
+    return start_wave(request, spec | flags | {"lanes": entries})
+
+
+def run_delegate(request: Request) -> int:
+    """Run one bounded worker, and print its report. It ends if this call does."""
+    if len(request.words) != 2 or request.words[0] not in ROLE_DEFAULTS:
+        raise Refusal("give a role, mechanic for exact steps or engineer for open tasks, and then one quoted brief")
+    if "tools" not in request.flags:
+        request.faults.append('--tools is required: name the fewest that will do, or "" for none')
+    (role, brief), caller, reader = request.words, os.getppid(), select.poll()
+    entry = load_role(role, lane_flags(request.flags)) | brief_entry(brief) | {"name": "worker"}
+    wave, orders = plan_wave(
+        {"wave": f"{role}-{os.urandom(3).hex()}", "lanes": [entry]}, request.config, request.faults
     )
-    last += f". To delete the rest: {command('release', '--all')}" * (len(attention) < len(rows))
-    args.screen.draw([*aligned(rows), last if rows else f"No waves in {args.config.work_dir}"], lasting)
-    return warn(*faults if lasting else ())
+    wave = dispatch(wave, orders, staying=True, tether=os.getpid())[0]
+    commentary = Commentary(*(followers := followers_of(wave, verbatim=True)))
+    commentary.announce(f"started as wave {wave.slug}")
+    reader.register(sys.stdout, select.POLLERR | select.POLLHUP)
+    for _ in ticks(followers, NEVER, TICK):
+        commentary.update()
+        if os.getppid() != caller or (LINUX and reader.poll(0)):  # on macOS, the next line of progress finds out
+            raise BrokenPipeError  # nobody waits for the report, and our exit ends the worker
+    results = collect(wave, followers, with_text=True)
+    summary, last = delegate_summary(results[0].status)
+    request.answer(collect_json(wave, results) | summary, [*collect_lines(wave, results)[:-1], last])
+    return collected_code(results)
 
 
-def status_line(args: Args) -> str:
-    def state(follower: Follower) -> str:
-        if liveness(follower.wave, follower.lane)[1]:
-            return "running"
-        with suppress(OSError):  # most lanes settle in their last lines
-            near_end = max(0, os.path.getsize(follower.wave.path(follower.lane, EVENTS)) - 2000)
-            if Follower(follower.wave, follower.lane, offset=near_end).status().state == "settled":
-                return "settled"
-        return follower.status().state
-
-    live = survey(args.config.work_dir, Faults(), lambda names: (name for name in names if name.endswith(LOCK)))
-    waves = [follow(args)[1]] if args.wave else ([Follower(wave, lane) for lane in wave.lanes] for wave in live)
-    states = [list(map(state, followers)) for followers in waves]
-    summary = tally(chain.from_iterable(each for each in states if "running" in each))
-    return summary and f"lanes: {summary}"
+def show_overview(request: Request, lasting: bool) -> None:
+    faults, waves = Faults(), []
+    for wave in survey(request.config.work_dir, faults):
+        with faults.gather():
+            waves.append((wave, [follower.status() for follower in followers_of(wave)]))
+    waves.sort(key=lambda each: each[0].owner.started_at)
+    rows = [(wave, statuses, chores(statuses)) for wave, statuses in waves]
+    if "json" in request.flags:
+        data = [status_json(wave, statuses) | left for wave, statuses, left in rows]
+        request.answer(given({"waves": data, "errors": faults or None}), ())
+    else:
+        request.screen.draw(overview_lines(rows) if rows else [f"No waves in {request.config.work_dir}"], lasting)
+    warn(*faults if lasting else ())
 
 
-def host_view(args: Args) -> Json:
+def status_line(request: Request) -> str:
+    live = survey(request.config.work_dir, Faults(), lambda names: (name for name in names if name.endswith(LOCK)))
+    states = []
+    for followers in [request.follow()[1]] if request.slug else map(followers_of, live):
+        alive = [liveness(each.wave, each.lane)[1] for each in followers]
+        states += ["running" if on else each.status().state for each, on in zip(followers, alive) if any(alive)]
+    return f"lanes: {tally(states)}" if states else ""
+
+
+def host_view(request: Request) -> Json:
     """For the host extension: its footer, and a notice of each wave that waits for its session to collect it."""
 
     def unread(names: set[str]) -> Iterator[str]:
         return (n for n in names if n.endswith(RECORD) and n.replace(RECORD, ARTIFACT + RECEIPT) not in names)
 
-    sessions, notices = session_lineage(), []
-    for wave in survey(args.config.work_dir, Faults(), unread):
-        if wave.owner.session_id in sessions and not os.path.lexists(wave.file(TOLD)):
-            statuses = [Follower(wave, lane).status() for lane in wave.lanes]
-            # A cancelled delegate must not wake the session.
-            due = [
-                s
-                for s in statuses
-                if is_uncollected(wave, s.lane, s.record) and not (s.lane.role and s.cause == "killed")
-            ]
+    folder, sessions, notices = request.config.work_dir, session_lineage(), []
+    view = {"workDir": folder} | ({"changedAt": str(os.stat(folder).st_mtime_ns)} if os.path.isdir(folder) else {})
+    for wave in survey(folder, Faults(), unread):
+        if wave.owner.session_id not in sessions or os.path.lexists(wave.file(TOLD)):
+            continue
+        statuses = [follower.status() for follower in followers_of(wave)]
+        wanted = (each for each in statuses if not (each.lane.role and each.cause == "killed"))  # no cancelled delegate
+        if exit_code(statuses) != RUNNING and any(is_uncollected(each.lane, each.record) for each in wanted):
             text = f"A wave has ended. {totals_line(wave, statuses)}. Next: {command('collect', wave.slug, '--print')}"
-            notices += [{"mark": wave.file(TOLD), "text": text}] if due and exit_code(statuses) != RUNNING else []
-    return {"workDir": args.config.work_dir, "line": status_line(args), "sessions": sessions, "notices": notices}
+            notices.append({"mark": wave.file(TOLD), "text": text})
+    return view | {"line": status_line(request), "sessions": sessions, "notices": notices}
 
 
-@subcommand(
-    "[WAVE [LANE...]]",
-    [
-        Option("--line", "line", SWITCH, "print one line, or nothing if no lane is in flight"),
-        Option("--watch", "watch", SWITCH, "redraw until WAVE has ended, or until Ctrl-C"),
-        Option("--host", "host", SWITCH, argparse.SUPPRESS),
-    ],
-    *("", "survey", "--line"),
-)
-def run_status(args: Args) -> int:
+def run_status(request: Request) -> int:
     """Show a wave's lanes, or an overview of all waves."""
-    watching = args.flags.get("watch")
-    if args.flags.get("line") and watching:
+    watching, pause = "watch" in request.flags, request.config.poll_ms / 1000
+    if "line" in request.flags and watching:
         raise Refusal("give --line or --watch, not both")
-    if args.flags.get("host"):
-        write(sys.stdout, json.dumps(host_view(args)))
-    elif args.flags.get("line"):
-        line = status_line(args)
-        report(args, lambda: {"line": line}, lambda: filter(None, [line]))
-    elif args.wave:
-        wave, followers = follow(args)
-        while watching and exit_code(report_status(args, wave, followers, lasting=False)) == RUNNING:
-            time.sleep(args.config.poll_ms / 1000)
-        if not watching or args.screen.live:
-            report_status(args, wave, followers)
+    if "host" in request.flags:
+        write(sys.stdout, json.dumps(host_view(request)))
+    elif "line" in request.flags:
+        request.answer({"line": (line := status_line(request))}, filter(None, [line]))
+    elif request.slug:
+        wave, followers = request.follow()
+        while watching and exit_code(statuses_of(wave, followers)) == RUNNING:
+            request.show(wave, followers, lasting=False)
+            time.sleep(pause)
+        request.show(wave, followers)
     else:
-        show_overview(args, lasting=not watching)
         while watching:
-            time.sleep(args.config.poll_ms / 1000)
-            show_overview(args, lasting=False)
+            show_overview(request, lasting=False)
+            time.sleep(pause)
+        show_overview(request, lasting=True)
     return DONE
 
 
-@subcommand(
-    "WAVE [LANE...]",
-    [
-        Option("--wait-sec --wait TIME", "wait", SECONDS, "at most this long, up to an hour (default: 300 s)"),
-        Option("--any", "any", SWITCH, "return once one of the lanes has ended"),
-    ],
-    *("survey --wait-sec 60", "survey api db --any"),
-)
-def run_wait(args: Args) -> int:
+def run_wait(request: Request) -> int:
     """Show the status once the lanes have ended."""
-    wave, followers = follow(args)
-    wait_with_progress(args, wave, followers, args.flags.get("wait", 300), 1 if "any" in args.flags else MAX_LANES)
-    statuses = report_status(args, wave, followers)
-    return exit_code([status for status in statuses if not (status.alive and "any" in args.flags)])
+    wave, followers = request.follow()
+    request.wait(wave, followers, request.flags.get("wait", 300))
+    return exit_code([each for each in request.show(wave, followers) if not (each.alive and "any" in request.flags)])
 
 
-@subcommand("WAVE [LANE...]", [], "survey db")
-def run_kill(args: Args) -> int:
+def run_kill(request: Request) -> int:
     """End lanes and all that they started. Their work can still be collected."""
-    wave, followers = follow(args)
-    with open_wave(wave.folder, wave.slug, known=wave):
+    wave, followers = request.follow()
+    with open_wave(wave.folder, wave.slug, known=wave), refusing(f"write in {wave.folder}"):
         for follower in reversed(followers):  # or one that waits would take the turn of one that is killed
             if liveness(wave, follower.lane)[1]:
-                with refusing(f"write {(path := wave.path(follower.lane, KILL))}"):
-                    os.close(open_own(path, os.O_WRONLY | os.O_CREAT))
+                os.close(open_own(follower.lane.path(KILL), os.O_WRONLY | os.O_CREAT))
     await_sweep(followers)
-    return RUNNING if exit_code(report_status(args, wave, followers)) == RUNNING else DONE
+    return RUNNING if exit_code(request.show(wave, followers)) == RUNNING else DONE
 
 
-@subcommand("WAVE [LANE...]", [Option("--print", "print", SWITCH, "print the texts too"), WAIT], "survey --print")
-def run_collect(args: Args) -> int:
-    """Write each ended lane's answer or checkpoint, and its patch."""
-    return collect(args, *follow(args, verbatim=True), with_text="print" in args.flags or "wait" in args.flags)
-
-
-@subcommand(
-    "WAVE [LANE...]",
-    [Option("--allow-conflicts", "allow", SWITCH, "write conflict markers, where a lane would change nothing")],
-    *("fix", "fix b --allow-conflicts"),
-)
-def run_apply(args: Args) -> int:
+def run_apply(request: Request) -> int:
     """Merge the results of the completed lanes, or of those named, into the checkout."""
-    wave, followers = follow(args)
+    wave, followers = request.follow()
     if not (followers := [follower for follower in followers if follower.lane.tree]):
         raise Refusal(f"wave {wave.slug} has nothing to apply: without --worktree, lanes change their folder directly")
     await_unsupervised(followers)
-    outcomes, lines, code = [], [], DONE
+    outcomes, lines = list[Json](), []
     with editing(wave):
-        for lane, status in ((follower.lane, follower.status()) for follower in followers):
-            if status.alive or (status.suspect and not args.lanes) or not lane.tree:
-                lines.append(f"{lane.name}: left out, as it is {status.outcome or 'still running'}")
-                code = RUNNING if status.alive else code
-                continue
-            record = has_result(wave, lane, lane.tree)
-            outcome = apply_result(wave, lane, lane.tree, record.result or record.start, "allow" in args.flags)
-            outcomes.append({"name": lane.name} | outcome)
-            lines.append(f"{lane.name}: {landing(wave, lane, outcome)}")
-    applied = [outcome for outcome in outcomes if outcome["applied"]]
-    lines.append(f"{wave.slug}: {len(applied)} of {count(len(followers), 'lane')} applied")
-    report(args, lambda: {"wave": wave.slug, "lanes": outcomes}, lambda: lines)
-    return code or (
-        DONE if outcomes and all(each["applied"] and "conflicts" not in each for each in outcomes) else SUSPECT
-    )
+        for status in (statuses := [follower.status() for follower in followers]):
+            lane = status.lane
+            if status.alive or (status.suspect and not request.names):
+                dropped = status.outcome == "check_failed" and note(lane, passed_over=True)
+                fate = "; release drops its work unless you resume it first" if dropped else ""
+                lines.append(f"{lane.name}: left out, as it is {status.outcome or 'still running'}{fate}")
+            else:
+                outcome = detached(partial(Worktree(lane).apply, "allowConflicts" in request.flags))
+                outcomes.append({"name": lane.name, "applied": False} | outcome)
+                lines.append(f"{lane.name}: {landing(lane, outcome)}")
+    lines.append(f"{wave.slug}: {sum(each['applied'] for each in outcomes)} of {count(len(followers), 'lane')} applied")
+    request.answer({"wave": wave.slug, "lanes": outcomes}, lines)
+    clean = outcomes and all(each["applied"] and "conflicts" not in each for each in outcomes)
+    return RUNNING if exit_code(statuses) == RUNNING else DONE if clean else SUSPECT
 
 
-def landing(wave: Wave, lane: Lane, outcome: Json) -> str:
-    if "blocked" in outcome:
-        causes = "untracked (git add or move it), unwritable, or holding what git would not give back"
-        return f"nothing changed; in the way: {listing(outcome['blocked'], 40)}. Each is {causes}"
-    if "conflicts" in outcome and outcome["applied"]:
-        return f"applied; resolve the conflicts in {listing(outcome['conflicts'], 40)}"
-    if "conflicts" in outcome:
-        markers = command("apply", wave.slug, lane.name, "--allow-conflicts")
-        return f"nothing changed; it conflicts in {listing(outcome['conflicts'], 40)}. To write markers: {markers}"
-    return "applied" if outcome["applied"] else f"not applied: {outcome['error']}"
-
-
-@subcommand("WAVE [LANE...]", [WAIT, *WAVE_OPTIONS, *STARTING], "migrate --jobs 2 --wait", "fix a --max-turns none")
-def run_resume(args: Args) -> int:
-    """Carry on the suspect lanes, or those named, as a new wave. Flags override their settings."""
-    wave, followers = follow(args)
-    await_unsupervised(followers)
-    statuses = [s for s in statuses_of(wave, followers) if args.lanes or (s.suspect and not s.alive)]
-    if running := [status.lane.name for status in statuses if status.alive]:
-        raise Refusal(f"still running: {listing(running)}; run {command('wait', wave.slug)}")
-    if not statuses:
-        raise Refusal(f"wave {wave.slug} has no suspect lane that has ended; to go on with another, name it")
-    entries = [resumption(wave, status, args.flags) for status in statuses]
-    if wave.signature == signature(wave):
-        args.config = args.config._replace(pi_bin=args.flags.get("piBin", wave.pi_bin))
-    elif powers := [
-        f"--{key}" for key in ("prepare", "check", "approve") if key not in args.flags and any(e[key] for e in entries)
-    ]:
-        raise Refusal(f"you did not dispatch wave {wave.slug} on this machine; give {' and '.join(powers)} yourself")
-    overrides = {key: value for key, value in args.flags.items() if key in OPTION_RULES}
-    spec = {"jobs": wave.jobs, "budget": wave.budget} | args.flags | {"lanes": [entry | overrides for entry in entries]}
-    return start_wave(args, spec | {"wave": free_name(wave.slug, args.config.work_dir)})
-
-
-@subcommand(
-    "(WAVE... | --all)",
-    [
-        Option("--all", "all", SWITCH, "every wave that needs no --force; the rest are listed"),
-        Option("--force", "force", SWITCH, "even if it is uncollected, unapplied or someone else's"),
-    ],
-    *("survey fix", "--all"),
-)
-def run_release(args: Args) -> int:
+def run_release(request: Request) -> int:
     """Delete ended waves, with their files, worktrees and refs."""
-    folder, everything, force = args.config.work_dir, "all" in args.flags, "force" in args.flags
-    if everything == bool(args.words) or (everything and force):
+    folder, force, results, lines = request.config.work_dir, "force" in request.flags, list[Json](), []
+    if ("all" in request.flags) == bool(request.words) or (force and not request.words):
         raise Refusal("give either the waves to release, or --all without --force")
-    results, lines, faults = list[Json](), [], Faults()
-    for slug in dict.fromkeys(args.words) or wave_slugs(list_folder(folder)):
+    homes = {slug: home_of(slug, folder) for slug in request.words}
+    for slug, home in homes.items():  # so that `release WAVE LANE` deletes nothing
+        with locked_manifest(home, slug):
+            pass
+    for slug, home in (homes or dict.fromkeys(wave_slugs(list_folder(folder)), folder)).items():
         try:
-            kept = release(home_of(slug, folder), slug, force)
-            results.append({"wave": slug, "released": True, "kept": kept})
-            lines += [f"kept {nearby(path)}, which you wrote" for path in kept] + [f"{slug}: released"] * (
-                not everything
+            results.append({"wave": slug, "released": True, "kept": (kept := release(home, slug, force))})
+            lines += [f"kept {nearby(path)}, which you wrote" for path in kept] + (
+                [f"{slug}: released"] if homes else []
             )
         except Refusal as refusal:
-            if len(args.words) == 1:
+            if len(homes) == 1:
                 raise
             results.append({"wave": slug, "released": False, "reasons": refusal.args})
-            if everything:
-                lines.append(f"{slug} stays: {'; '.join(reason for reason in refusal.args if '--force' not in reason)}")
-            faults += () if everything else (f"{slug}: {reason}" for reason in refusal.args)
-    lines += [f"{sum(each['released'] for each in results)} of {count(len(results), 'wave')} released"] * everything
+            lines += (
+                [] if homes else [f"{slug} stays: {'; '.join(why for why in refusal.args if '--force' not in why)}"]
+            )
+    faults = [f"{each['wave']}: {reason}" for each in results for reason in each.get("reasons", ()) if homes]
+    lines += [] if homes else [f"{sum(each['released'] for each in results)} of {count(len(results), 'wave')} released"]
     warn(*faults)
-    data = results[0] if len(args.words) == 1 else given({"waves": results, "error": "\n".join(faults) or None})
-    report(args, lambda: data, lambda: lines)
+    request.answer(
+        results[0] if len(homes) == 1 else given({"waves": results, "error": "\n".join(faults) or None}), lines
+    )
     return REFUSED if faults else DONE
 
 
-@subcommand("WAVE LANE", [Option("--follow", "follow", SWITCH, "go on until it ends")], "survey api --follow")
-def run_log(args: Args) -> int:
+def run_log(request: Request) -> int:
     """Print a lane's transcript."""
-    wave, followers = follow(args, verbatim=True)
+    (wave, followers), narrator = request.follow(verbatim=True), Narrator()
     if len(followers) > 1:
         raise Refusal(f"name one lane of {wave.slug}, as in: {command('log', wave.slug, followers[0].lane.name)}")
-    narrator = Narrator()
-    followers[0].listener = lambda event: write(sys.stdout, narrator.tell(event))
-    for _ in ticks(followers, NEVER, TICK) if "follow" in args.flags else ():
+    followers[0].scanner.listener = lambda event: write(sys.stdout, narrator.tell(event))
+    for _ in ticks(followers, NEVER, TICK) if "follow" in request.flags else ():
         followers[0].catch_up()
     followers[0].catch_up()  # before the lock, which a pager would otherwise keep from everyone else
     write(sys.stdout, narrator.line(status_lines(wave, statuses_of(wave, followers))[0]))
     return DONE
 
 
-@subcommand(
-    "mechanic|engineer BRIEF --tools LIST",
-    STARTING,
-    "mechanic 'Rename foo to bar' --tools read,grep,edit --model inherit",
-)
-def run_delegate(args: Args) -> int:
-    """Run one bounded worker, and print its report. It ends if this call does."""
-    if len(args.words) != 2 or args.words[0] not in ROLE_DEFAULTS:
-        raise Refusal("give a role, mechanic for exact steps or engineer for open tasks, and then one quoted brief")
-    if "tools" not in args.flags:
-        args.faults.append('--tools is required: name the fewest that will do, or "" for none')
-    (role, brief), caller, reader = args.words, os.getppid(), select.poll()
-    entry = load_role(role, {key: value for key, value in args.flags.items() if key in OPTION_RULES})
-    spec = {"wave": f"{role}-{os.urandom(3).hex()}", "lanes": [entry | brief_entry(brief) | {"name": "worker"}]}
-    wave, gate = dispatch(*plan_wave(spec, args.config, args.faults), staying=True, tether=os.getpid())
-    os.close(gate)
-    commentary = Commentary(Follower(wave, wave.lanes[0], verbatim=True))
-    commentary.announce(f"started as wave {wave.slug}")
-    reader.register(sys.stdout, select.POLLERR | select.POLLHUP)
-    for _ in ticks([commentary.follower], NEVER, TICK):
-        commentary.update()
-        # macOS's poll is unreliable, so there the next line of progress finds out.
-        if os.getppid() != caller or (LINUX and reader.poll(0)):
-            raise BrokenPipeError  # nobody waits for the report, and our exit ends the worker
-    return collect(args, wave, [commentary.follower], with_text=True, summary=True)
-
-
 def launcher(source: str) -> str:
     """The launcher for a pmd.py, whose path may start from the launcher's folder."""
     python = sys.executable if sys.prefix == sys.base_prefix else os.path.realpath(sys.executable)  # a venv may go
-    shebang = f"{python} -IS" if re.fullmatch(r"\S{1,120}", python) else "/usr/bin/env python3"
-    return (
-        LAUNCHER.replace("__SIGNATURE__", SIGNATURE).replace("__PYTHON__", shebang).replace("__SOURCE__", ascii(source))
-    )
+    shebang = f"#!{python} -IS" if re.fullmatch(r"\S{1,120}", python) else "#!/usr/bin/env python3"
+    return shebang + LAUNCHER.replace("__SOURCE__", ascii(source))
 
 
 def host_files() -> dict[str, str]:
     settings = {"bin": f"{agent_dir()}/bin", "bills": f"{state_dir()}/bills", "setup": PI_SETUP}
-    extension = HOST_EXTENSION.replace("__SIGNATURE__", SIGNATURE).replace("__SETTINGS__", json.dumps(settings))
-    files = {"skills/pmd/SKILL.md": SKILL.replace("__SIGNATURE__", SIGNATURE), "extensions/pmd.js": extension}
     return {
-        f"{agent_dir()}/{name}": text
-        for name, text in (files | {"bin/pmd": launcher(os.path.abspath(__file__))}).items()
+        f"{agent_dir()}/skills/pmd/SKILL.md": SKILL,
+        f"{agent_dir()}/extensions/pmd.js": HOST_EXTENSION.replace("__SETTINGS__", json.dumps(settings)),
+        f"{agent_dir()}/bin/pmd": launcher(os.path.abspath(__file__)),
     }
 
 
@@ -3996,75 +3955,9 @@ def installed(path: str) -> str:
     return text if SIGNATURE in text else ""
 
 
-def examine(config: Config) -> Iterator[tuple[str, str, str | None]]:
-    """Each check's name, what it found, and the remedy if that is a fault."""
-    path, remedy = (
-        which(config.pi_bin),
-        "npm install -g @earendil-works/pi-coding-agent (needs Node 22.19+), or set --pi-bin",
-    )
-    code, output, complaint = run([path, "--version"], dict(os.environ), timeout=60) if path else (1, b"", "")
-    version = re.search(r"(\d+)\.(\d+)\.(\d+)", output.decode(errors="replace") + complaint)
-    if code or not version:
-        yield (
-            "pi",
-            f"{path} --version fails: {one_line(complaint, 200)}" if path else f"{config.pi_bin} is not on PATH",
-            remedy,
-        )
-    else:
-        old = tuple(map(int, version.groups())) < OLDEST_PI
-        yield "pi", f"{version[0]} at {path}" + " is older than 1.4.0" * old, remedy if old else None
-    found, old = ".".join(map(str, git_version())), () < git_version() < OLDEST_GIT
-    yield (
-        "git",
-        found or "missing; only --worktree needs it",
-        "install git {}.{} or newer".format(*OLDEST_GIT) if old else None,
-    )
-    works = bool(start_time(os.getpid()))
-    yield "ps", "gives start times" if works else "ps -o lstart= does not answer", None if works else "install procps"
-    for names, tool, package in ((["rg"], "grep", "ripgrep"), (["fd", "fdfind"], "find", "fd (Debian: fd-find)")):
-        path = next(filter(None, map(which, [f"{agent_dir()}/bin/{names[0]}", *names])), None)
-        yield names[0], path or f"missing, so pi's {tool} tool fails offline", None if path else f"install {package}"
-    files = {path: (installed(path), text) for path, text in host_files().items()}
-    if any(found for found, _ in files.values()):
-        # The launcher may name another Python, if that one still runs it.
-        stale = [path for path, texts in files.items() if len({text.partition("\n")[2] for text in texts}) > 1]
-        stale += [
-            path
-            for path in [f"{agent_dir()}/bin/pmd"]
-            if path not in stale and run([path, "--version"], dict(os.environ))[0]
-        ]
-        yield (
-            "setup",
-            f"stale: {listing(stale)}" if stale else "up to date",
-            f"run {command('setup')}" if stale else None,
-        )
-
-
-@subcommand("", [PI_BIN])
-def run_doctor(args: Args) -> int:
-    """Check pi, git, ps, rg, fd, the setup and the settings."""
-    with args.faults.gather():
-        load_role("mechanic", {})
-    findings = [*examine(args.config), *(("config", fault, "edit or delete the file") for fault in args.faults)]
-    checks = [{"name": name, "detail": detail, "remedy": remedy, "ok": not remedy} for name, detail, remedy in findings]
-    layers, failed = config_layers(args.flags, Faults()), sum(not each["ok"] for each in checks)
-    settings = {key: {"value": layer[key], "source": source} for source, layer in layers.items() for key in layer}
-    lines = aligned([[key, str(setting["value"]), setting["source"]] for key, setting in settings.items()])
-    lines += aligned(
-        [["FAULT" if fix else "ok", name, f"{text}. Remedy: {fix}" if fix else text] for name, text, fix in findings]
-    )
-    report(
-        args,
-        lambda: {"ok": not failed, "checks": checks, "settings": settings},
-        lambda: [*lines, count(failed, "fault")],
-    )
-    return SUSPECT if failed else DONE
-
-
-@subcommand("", [Option("--remove", "remove", SWITCH, "take them out again")], "", "--remove")
-def run_setup(args: Args) -> int:
+def run_setup(request: Request) -> int:
     """Teach pi about pmd, with a skill, an extension and a launcher."""
-    files, removing = host_files(), "remove" in args.flags
+    files, removing = host_files(), "remove" in request.flags
     if not removing and (foreign := [path for path in files if os.path.lexists(path) and not installed(path)]):
         raise Refusal(*(f"{path} was not written by pmd; move it, and run again" for path in foreign))
     verb, paths = ("removed", list(filter(installed, files))) if removing else ("installed", list(files))
@@ -4078,38 +3971,128 @@ def run_setup(args: Args) -> int:
             os.makedirs(os.path.dirname(target := os.path.realpath(path)), exist_ok=True)  # a link stays a link
             replace(target, os.fsencode(files[path]), target + DRAFT)
             os.chmod(target, 0o755 if files[path].startswith("#!") else 0o644)
-    report(
-        args, lambda: {verb: paths}, lambda: [*(f"{verb} {path}" for path in paths), "In a running pi, type /reload."]
-    )
+    request.answer({verb: paths}, [*(f"{verb} {path}" for path in paths), "In a running pi, type /reload."])
     return DONE
 
 
+def examine(pi_bin: str) -> Iterator[tuple[str, str, bool, str]]:
+    """Each check's name, what it found, whether that is fine, and the remedy."""
+    code, output, complaint = run([(path := which(pi_bin)) or pi_bin, "--version"], dict(os.environ), timeout=60)
+    version = None if code else re.search(r"(\d+)\.(\d+)\.(\d+)", output.decode(errors="replace") + complaint)
+    fine = bool(version and tuple(map(int, version.groups())) >= OLDEST_PI)
+    found = f"{path} --version fails: {one_line(complaint, 200)}" if path else f"{pi_bin} is not on PATH"
+    found = f"{version[0]} at {path}{'' if fine else ' is older than 1.4.0'}" if version else found
+    yield "pi", found, fine, "npm install -g @earendil-works/pi-coding-agent (needs Node 22.19+), or set --pi-bin"
+    found = ".".join(map(str, git_version())) or "missing; only --worktree needs it"
+    yield "git", found, not () < git_version() < OLDEST_GIT, "install git {}.{} or newer".format(*OLDEST_GIT)
+    fine = bool(start_time(os.getpid()))
+    yield "ps", "gives start times" if fine else "ps -o lstart= does not answer", fine, "install procps"
+    for names, tool, package in ((["rg"], "grep", "ripgrep"), (["fd", "fdfind"], "find", "fd (Debian: fd-find)")):
+        path = next(filter(None, map(which, [f"{agent_dir()}/bin/{names[0]}", *names])), None)
+        yield names[0], path or f"missing, so pi's {tool} tool fails offline", bool(path), f"install {package}"
+    if any(map(installed, files := host_files())):
+        # The launcher's first line may name another Python, as long as that one runs.
+        stale = [path for path, text in files.items() if installed(path).partition("\n")[2] != text.partition("\n")[2]]
+        stale = stale or [path for path in [f"{agent_dir()}/bin/pmd"] if run([path, "--version"], dict(os.environ))[0]]
+        yield "setup", f"stale: {listing(stale)}" if stale else "up to date", not stale, f"run {command('setup')}"
+
+
+def run_doctor(request: Request) -> int:
+    """Check pi, git, ps, rg, fd, the setup and the settings."""
+    with request.faults.gather():
+        load_role("mechanic", {})
+    findings = [
+        *examine(request.config.pi_bin),
+        *(("config", f, False, "edit or delete the file") for f in request.faults),
+    ]
+    checks = [
+        {"name": name, "detail": text, "remedy": None if ok else fix, "ok": ok} for name, text, ok, fix in findings
+    ]
+    layers, failed = config_layers(request.flags, Faults()), sum(not each["ok"] for each in checks)
+    settings = {key: {"value": layer[key], "source": source} for source, layer in layers.items() for key in layer}
+    lines = aligned([[key, str(setting["value"]), setting["source"]] for key, setting in settings.items()])
+    rows = [["ok", name, text] if ok else ["FAULT", name, f"{text}. Remedy: {fix}"] for name, text, ok, fix in findings]
+    data = {"ok": not failed, "checks": checks, "settings": settings}
+    request.answer(data, [*lines, *aligned(rows), count(failed, "fault")])
+    return SUSPECT if failed else DONE
+
+
+# ==== Command line ====================================================================================================
+
+SECONDS = whole(1, 3600, seconds)
+OPTIONS = (
+    Option("--spec FILE", "spec", TEXT, "read the wave as JSON (- for stdin), with the keys in brackets"),
+    Option("--wait TIME", "wait", SECONDS, "wait up to TIME (default: 300 s), collect, and print the answers"),
+    Option("--wait-sec --wait TIME", "wait", SECONDS, "at most this long, up to an hour (default: 300 s)"),
+    Option("--any", "any", SWITCH, "return once one of the lanes has ended"),
+    Option("--line", "line", SWITCH, "print one line, or nothing if no lane is in flight"),
+    Option("--watch", "watch", SWITCH, "redraw until WAVE has ended, or until Ctrl-C"),
+    Option("--host", "host", SWITCH, argparse.SUPPRESS),
+    Option("--print", "print", SWITCH, "print the texts too"),
+    Option("--allow-conflicts", "allowConflicts", SWITCH, "write conflict markers, where a lane would change nothing"),
+    Option("--all", "all", SWITCH, "every wave that needs no --force; the rest are listed"),
+    Option("--force", "force", SWITCH, "even if it is uncollected, unapplied or someone else's"),
+    Option("--follow", "follow", SWITCH, "go on until it ends"),
+    Option("--remove", "remove", SWITCH, "take them out again"),
+    *WAVE_OPTIONS,
+    *LANE_OPTIONS,
+    Option("--pi-bin BIN", "piBin", TEXT, "the pi to run (default: pi)"),
+    Option("--work-dir DIR", "workDir", TEXT, "where waves live (default: .pi/work in the project)"),
+    Option("--json", "json", SWITCH, "print the result as JSON"),
+)
+USUAL, SOME_LANES = "--work-dir --json", "WAVE [LANE...]"
+STARTING = " ".join([*(option.flag for option in LANE_OPTIONS), "--pi-bin", USUAL])
+# Each command's function, whose docstring is its help; its words; its flags; and an example.
+COMMANDS: dict[str, tuple[Callable[[Request], int], str, str, str]] = {
+    "dispatch": (
+        run_dispatch,
+        "(WAVE NAME=BRIEF... | --spec FILE)",
+        f"--spec --wait --jobs --budget {STARTING}",
+        "fix a='Mend the login' b=@b.md --tools read,edit,write,bash --worktree --check 'npm test' --wait",
+    ),
+    "status": (run_status, f"[{SOME_LANES}]", f"--line --watch --host {USUAL}", "survey --watch"),
+    "wait": (run_wait, SOME_LANES, f"--wait-sec --any {USUAL}", "survey api db --any --wait-sec 60"),
+    "kill": (run_kill, SOME_LANES, USUAL, "survey db"),
+    "collect": (run_collect, SOME_LANES, f"--print --wait {USUAL}", "survey --print"),
+    "apply": (run_apply, SOME_LANES, f"--allow-conflicts {USUAL}", "fix"),
+    "resume": (run_resume, SOME_LANES, f"--wait --jobs --budget {STARTING}", "fix --jobs 2 --max-turns none --wait"),
+    "release": (run_release, "(WAVE... | --all)", f"--all --force {USUAL}", "survey fix"),
+    "log": (run_log, "WAVE LANE", "--follow --work-dir", "survey api --follow"),
+    "delegate": (run_delegate, "mechanic|engineer BRIEF", STARTING, "mechanic 'Rename a to b' --tools read,grep,edit"),
+    "doctor": (run_doctor, "", f"--pi-bin {USUAL}", ""),
+    "setup": (run_setup, "", "--remove --json", ""),
+}
 # What people and models call things that have another name here.
 SYNONYMS = {"run": "dispatch", "start": "dispatch", "list": "status", "ls": "status", "stop": "kill", "cancel": "kill"}
 SYNONYMS |= {"merge": "apply", "continue": "resume", "retry": "resume", "rm": "release", "clean": "release"}
-SYNONYMS |= {
-    "-j": "--jobs",
-    "--parallel": "--jobs",
-    "--concurrency": "--jobs",
+SYNONYMS |= dict.fromkeys(("-j", "--parallel", "--concurrency"), "--jobs") | {
     "--timeout": "--deadline",
     "-f": "--force",
 }
+LIFTABLE = ("maxTurns", "maxCost", "jobs", "budget", "prepare", "check")  # by the value `none`
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, words: Sequence[str], usage: str, about: str, examples: Iterable[str]) -> None:
+    def __init__(self, words: Sequence[str], usage: str, about: str, example: str) -> None:
         self.words, program = words, " ".join([os.path.basename(Caller.program[-1]), *words])
         super().__init__(
             prog=program,
             usage=" ".join(filter(None, ["%(prog)s", usage, "[options]"])),
             description=about,
-            epilog="examples:" + "".join(f"\n  {program} {example}".rstrip() for example in examples),
+            epilog=f"examples:\n  {program} {example}",
             formatter_class=partial(argparse.RawDescriptionHelpFormatter, width=100),  # or it imports shutil
             allow_abbrev=False,
         )
 
     def error(self, message: str) -> NoReturn:
         raise Refusal(f"{message}; see {command(*self.words, '--help')}")
+
+    def add(self, option: Option) -> list[str]:
+        flag, key, rule, meaning = option
+        switch = argparse.BooleanOptionalAction if key in ("mcp", "approve") else "store_true"
+        form: Json = {"action": switch} if rule is SWITCH else {"action": "append", "metavar": flag.split()[-1]}
+        form["help"] = f"{meaning} [{key}]" if key in OPTION_RULES or key in PACE_RULES else meaning
+        return list(self.add_argument(*re.findall(r"--\S+", flag), dest=key, default=None, **form).option_strings)
 
     def correct(self, argv: Sequence[str], word: str, choices: Sequence[str]) -> NoReturn:
         import difflib
@@ -4122,65 +4105,55 @@ class Parser(argparse.ArgumentParser):
         self.error(f"{one_line(word, 40)!r} is none of {' '.join(choices)}")
 
 
-def parse_arguments(argv: Sequence[str]) -> tuple[Command, Args]:
-    """Build only the parser that this call needs."""
-    if not argv or argv[0] not in COMMANDS:
-        table = "\n".join(
-            aligned([[f"  {name}", (each.run.__doc__ or "").split(". ")[0]] for name, each in COMMANDS.items()])
-        )
-        codes = "exit codes: 0 done, 1 a lane is suspect or conflicts, 2 refused, 3 a lane still runs (status: 0 or 2)"
-        about = f"Run pi sub-agents as detached, bounded lanes.\n\ncommands:\n{table}\n\n{codes}"
-        parser = Parser([], "COMMAND", about, ["dispatch " + COMMANDS["dispatch"].examples[0], "COMMAND --help"])
-        parser.add_argument("--version", action="version", version=f"pmd {__version__}")
-        parser.parse_known_args(["--help"] if argv[:1] == ["help"] else argv)
-        parser.correct(argv, argv[0] if argv else "", list(COMMANDS))
-    chosen = COMMANDS[argv[0]]
-    parser, known = Parser(argv[:1], chosen.usage, chosen.run.__doc__ or "", chosen.examples), list[str]()
-    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
-    for flag, key, rule, meaning in chosen.options:
-        names, meaning = (
-            re.findall(r"--\S+", flag),
-            f"{meaning} [{key}]" if key in OPTION_RULES | PACE_RULES else meaning,
-        )
-        switch = argparse.BooleanOptionalAction if key in ("mcp", "approve") else "store_true"
-        form: Json = {"action": switch} if rule is SWITCH else {"action": "append", "metavar": flag.split()[-1]}
-        known += parser.add_argument(*names, dest=key, default=None, help=meaning, **form).option_strings
-    words = [
-        "--wait=300" if word == "--wait" and not then[:1].isdigit() else word
-        for word, then in zip(argv, [*argv[1:], ""])
-    ]
-    args, unknown = parser.parse_known_intermixed_args(words[1:])
-    if unknown:
-        parser.correct(argv, unknown[0], [flag for flag in known if flag != "--host"])
-    return chosen, interpret(args, chosen)
+def explain_commands(argv: Sequence[str]) -> NoReturn:
+    rows = aligned(
+        [[f"  {name}", (each[0].__doc__ or "").split(". ")[0].rstrip(".")] for name, each in COMMANDS.items()]
+    )
+    codes = "exit codes: 0 done, 1 a lane is suspect or conflicts, 2 refused, 3 a lane still runs (status: 0 or 2)"
+    about = "\n".join(["Run pi sub-agents as detached, bounded lanes.\n\ncommands:", *rows, "", codes])
+    parser = Parser([], "COMMAND", about, "dispatch survey api='Map the HTTP API' db=@db-brief.md --wait")
+    parser.add_argument("--version", action="version", version=f"pmd {__version__}")
+    parser.parse_known_args(["--help"] if argv[:1] == ["help"] else argv)
+    parser.correct(argv, argv[0] if argv else "", list(COMMANDS))
 
 
-def interpret(args: Args, chosen: Command) -> Args:
-    """Add the flags' values, the config, the wave and lanes, and the faults that a command may report with its own."""
-    args.flags, args.faults, args.screen = {}, Faults(), Screen(sys.stdout)
-    for flag, key, rule, _ in (option for option in chosen.options if getattr(args, option.key) is not None):
-        value, *others = [getattr(args, key)] if rule is SWITCH else dict.fromkeys(getattr(args, key))
+def flag_values(args: argparse.Namespace, options: Iterable[Option], faults: Faults) -> Json:
+    flags = {}
+    for spelling, key, rule, _ in (option for option in options if getattr(args, option.key) is not None):
+        flag, (value, *others) = spelling.split()[0], [getattr(args, key)] if rule is SWITCH else {*getattr(args, key)}
         if others:
-            args.faults.append(
-                f"{flag.split()[0]} is given twice, but applies to every lane; give each its own with --spec"
-            )
+            faults.append(f"{flag} is given twice, but applies to every lane; give each lane its own with --spec")
         with suppress(ValueError):
             value = rule.parse(value)
-        with args.faults.gather():
-            unset = value == "none" and key in ("maxTurns", "maxCost", "jobs", "budget", "prepare", "check")
-            args.flags[key] = None if unset else check(flag.split()[0], value, rule)
-    args.config = load_config(args.flags, args.faults if WORK_DIR in chosen.options else Faults())
-    args.wave, *lanes = args.words[0].split("/") + args.words[1:] if args.words else [None]
-    args.lanes = [lane.removeprefix(f"{args.wave}/") for lane in lanes]
-    if not (args.words if chosen.usage.startswith("WAVE") else chosen.usage or not args.words):
-        raise Refusal(f"usage: {command(chosen.run.__name__.removeprefix('run_'))} {chosen.usage}".strip())
-    if PI_BIN not in chosen.options:
-        args.faults.refuse()
-    return args
+        with faults.gather():
+            flags[key] = None if value == "none" and key in LIFTABLE else check(flag, value, rule)
+    return flags
 
 
-def main() -> NoReturn:
-    # Speak UTF-8 in any locale, keep a closed standard stream's number from being reused, and hear every signal.
+def parse_arguments(argv: Sequence[str]) -> Callable[[], int]:
+    """Build only the parser that this call needs, and give the call."""
+    if not argv or argv[0] not in COMMANDS:
+        explain_commands(argv)
+    (action, usage, taken, example), faults = COMMANDS[argv[0]], Faults()
+    parser = Parser(argv[:1], usage, action.__doc__ or "", example)
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    options = [option for option in OPTIONS if option.flag.split()[0] in taken.split()]
+    known = [flag for option in options for flag in parser.add(option) if flag != "--host"]
+    timed = (re.fullmatch(r"-?[\d.]+ ?(s|secs?|m|mins?|h|hrs?)?", word) for word in [*argv[2:], ""])
+    words = ["--wait=300" if word == "--wait" and not has_time else word for word, has_time in zip(argv[1:], timed)]
+    args, unknown = parser.parse_known_intermixed_args(words)
+    if unknown:
+        parser.correct(argv, unknown[0], known)
+    if (usage.startswith("WAVE") and not args.words) or (args.words and not usage):
+        parser.error(f"{argv[0]} takes {usage or 'only options'}")
+    request = Request(args.words, flag_values(args, options, faults), faults)
+    if "--pi-bin" not in taken and action is not run_setup:
+        faults.refuse()
+    return partial(action, request)
+
+
+def prepare_process() -> None:
+    """Speak UTF-8 in any locale, keep a closed standard stream's number from being reused, and hear every signal."""
     if sys.getfilesystemencoding() != "utf-8":
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.argv])
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
@@ -4188,13 +4161,16 @@ def main() -> NoReturn:
     os.close(spare)
     sys.stdout, sys.stderr = (open(n, "w", encoding="utf-8", errors="replace", closefd=False) for n in (1, 2))  # noqa: SIM115
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    with refusing("find the current folder", "cd to one that exists"):
+        Caller.folder, path = os.getcwd(), os.path.abspath(sys.argv[0])
+    on_path = os.path.realpath(which(os.path.basename(path)) or "") == os.path.realpath(path)
+    Caller.program = [os.path.basename(path)] if on_path else [path] if which(path) else [sys.executable, path]
+
+
+def main() -> NoReturn:
     try:
-        with refusing("find the current folder", "cd to one that exists"):
-            Caller.folder, path = os.getcwd(), os.path.abspath(sys.argv[0])
-        on_path = os.path.realpath(which(os.path.basename(path)) or "") == os.path.realpath(path)
-        Caller.program = [os.path.basename(path)] if on_path else [path] if which(path) else [sys.executable, path]
-        chosen, args = parse_arguments(sys.argv[1:])
-        code = chosen.run(args)
+        prepare_process()
+        code = parse_arguments(sys.argv[1:])()
     except KeyboardInterrupt:
         code = 130
     except BrokenPipeError:

@@ -1,6 +1,7 @@
 import pytest
 
 from support import toolchain
+from support.mac import stage_mac
 from support.sandbox import Sandbox, write
 
 
@@ -20,12 +21,11 @@ def each_pi(request, tmp_path):
     yield from sandbox(tmp_path, request.param)
 
 
-@pytest.fixture(params=["with /proc", "with ps only"])
+@pytest.fixture(params=["with /proc", "as on a Mac"])
 def each_system(request, box):
-    """The second is the path that macOS takes."""
     box.has_proc = request.param == "with /proc"
     if not box.has_proc:
-        box.patch_pmd("pmd.LINUX = False")
+        stage_mac(box)
     return box
 
 

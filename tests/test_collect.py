@@ -8,7 +8,7 @@ from support.sandbox import until, write
 
 
 def section(checkpoint, title):
-    return checkpoint.partition(f"## {title}\n")[2].partition("\n## ")[0].strip()
+    return checkpoint.partition(f"## {title}\n")[2].partition("\n## ")[0].strip().replace("> \n", "\n")
 
 
 def test_a_checkpoint_tells_what_was_done_and_what_was_interrupted(each_pi):
@@ -24,19 +24,19 @@ def test_a_checkpoint_tells_what_was_done_and_what_was_interrupted(each_pi):
     box.run("kill", "w")
     text = box.artifact()
     assert section(text, "Why it stopped") == "aborted: killed"
-    assert section(text, "Task") == script.brief
-    assert section(text, "Last text") == "Now the tests."
+    assert section(text, "Task") == f"> {script.brief}"
+    assert section(text, "Last text") == "> Now the tests."
     assert section(text, "Completed tool calls") == "- write: new.txt\n- ls: ."
     assert section(text, "Interrupted tool calls") == "- bash: echo $$ > started; sleep 600"
-    assert section(text, "Files written") == "- new.txt"
+    assert section(text, "Files written by edit or write") == "- new.txt"
     assert section(text, "Effects on disk").startswith(f"May remain in {box.project}, from bash, write")
-    assert text.splitlines()[-1].startswith("pmd dispatch ")
+    assert text.splitlines()[-1] == "pmd resume w a --wait"
 
 
 def test_files_with_long_or_spaced_names_are_listed_exactly(box):
     name = "two  spaces/" + "long" * 40 + ".txt"
     box.dispatch(call("write", {"path": name, "content": "x"}), flags=["--tools", "write", "--max-turns", "1"])
-    assert section(box.artifact(), "Files written") == f"- {name}"
+    assert section(box.artifact(), "Files written by edit or write") == f"- {name}"
 
 
 def test_streamed_fragments_survive_a_kill(each_pi):
@@ -45,16 +45,16 @@ def test_streamed_fragments_survive_a_kill(each_pi):
     until(lambda: "is a race" in (box.work / "w-a.events.jsonl").read_text())
     box.run("kill", "w")
     text = box.artifact()
-    assert section(text, "Last text") == "First I look.\n\nThe cause is a race"
-    assert section(text, "Effects on disk").startswith("None")
+    assert section(text, "Last text") == "> First I look.\n\n> The cause is a race"
+    assert "Effects on disk" not in text
 
 
 def test_short_answers_are_printed_whole_and_long_ones_share_the_rest(box):
     answers = {"short": "tiny", "big": "A" + "b" * 40_000 + "Z", "huge": "c" * 2_000_000}
     lanes = [f"{name}={box.model.script(say(text)).brief}" for name, text in answers.items()]
-    short, big, huge = (lane["text"] for lane in box.json("dispatch", "w", *lanes, "--wait", "90")["lanes"])
-    assert short == "tiny" and 23_900 < len(short + big + huge) <= 24_000
-    assert big[0] + big[-1] == "AZ" and "w-big.md" in big and "w-huge.md" in huge
+    printed = box.run("dispatch", "w", *lanes, "--wait", "90").stdout
+    assert "\n| tiny\n" in printed and 22_000 < len(printed) <= 24_000
+    assert all(piece in printed for piece in ("| Abb", "bbZ\n", "text: .pi/work/w-big.md", "text: .pi/work/w-huge.md"))
     assert {name: (box.work / f"w-{name}.md").read_text() for name in answers} == answers
 
 
@@ -71,7 +71,7 @@ def test_collect_does_not_overwrite_what_the_user_wrote(box):
     box.dispatch()
     box.ended()
     mine = write(box.work / "w-a.md", "my notes")
-    [lane] = json.loads(box.run("collect", "w", "--print", "--json", code=None).stdout)["lanes"]
+    [lane] = json.loads(box.run("collect", "w", "--print", "--json", code=1).stdout)["lanes"]
     assert mine.read_text() == "my notes"
     assert lane["text"] == "the answer" and "move it" in lane["reason"]
     assert "not collected" in box.refused("release", "w")
@@ -88,5 +88,5 @@ def test_interrupting_a_waiting_dispatch_leaves_the_lanes_running(box):
     call = box.start("dispatch", "w", f"a={script.brief}", "--wait", "600")
     until(lambda: script.requests)
     call.send_signal(signal.SIGINT)
-    assert call.communicate()[1] == "" and call.returncode == 130
+    assert call.communicate()[1].endswith("To stop: pmd kill w\n") and call.returncode == 130
     assert box.lane()["state"] == "running"

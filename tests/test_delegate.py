@@ -23,7 +23,7 @@ def test_the_report_goes_to_stdout_and_progress_to_stderr(each_pi):
     script = box.model.script(call("ls", {"path": "."}, "Chatter."), say("All renamed."))
     result = box.run("delegate", "mechanic", script.brief, "--tools", "ls")
     *_, answer, summary = result.stdout.splitlines()
-    assert answer == "All renamed."
+    assert answer == "| All renamed."
     assert summary.startswith("mechanic · scripted/two · thinking low · completed · ")
     assert summary.endswith("s · 2 turns · 2.1k tok · $0.026")
     assert "] ls: .\n" in result.stderr and "Chatter" not in result.stderr
@@ -50,9 +50,10 @@ def test_a_roles_limit_ends_in_a_checkpoint_whose_command_continues_it(box):
     script = box.model.script(call("ls", {}), checkpoint=say("Half."))
     report = box.run("delegate", "mechanic", script.brief, "--tools", "ls", "--deadline", "25", code=1).stdout
     *_, command, summary = report.splitlines()
-    assert "turn_limit" in summary and command.startswith("pmd delegate mechanic")
+    assert "turn_limit" in summary and command.startswith("Resume: pmd resume mechanic-")
     sequel = box.model.script(say("Whole."), brief="Continue the task from where you stopped.")
-    assert "Whole." in box.shell(command).stdout and "Half." in sequel.transcript()
+    assert "Whole." in box.shell(command.removeprefix("Resume: ")).stdout
+    assert "Half." in sequel.transcript() and "You are a mechanic" in sequel.transcript()
 
 
 def test_the_worker_ends_when_the_process_that_called_pmd_is_killed(box):

@@ -52,7 +52,7 @@ def test_inherit_takes_the_callers_model_and_thinking_level(box):
 
 
 def test_status_names_the_model_that_answered_a_partial_name(box):
-    box.dispatch(flags=["--model", "scripted/tw"])
+    box.dispatch(flags=["--model", "tw"])
     assert box.ended()["model"] == "scripted/two"
 
 

@@ -8,11 +8,13 @@ import pytest
 from support.model import bash, say, silence
 from support.sandbox import is_alive, kill_and_wait, until
 
+# Not sleep, whose environment macOS hides.
+SLEEP = "python3 -c 'import time; time.sleep(600)'"
 STRAYS = {
-    "background": "sleep 600",
-    "nohup": "nohup sleep 600",
-    "setsid": 'python3 -c \'import os; os.setsid(); os.execlp("sleep", "sleep", "600")\'',
-    "stubborn": "sh -c 'trap \"\" TERM; exec sleep 600'",
+    "background": SLEEP,
+    "nohup": f"nohup {SLEEP}",
+    "setsid": "python3 -c 'import os, time; os.setsid(); time.sleep(600)'",
+    "stubborn": f"(trap '' TERM; exec {SLEEP})",
     "bare": "env -i sleep 600",  # only a subreaper finds this one
 }
 
@@ -60,9 +62,9 @@ def test_keep_background_spares_nothing_after_a_kill(box):
 
 def test_one_lanes_end_leaves_another_lanes_jobs_alone(each_system):
     box = each_system
-    job = bash("sleep 600 >/dev/null 2>&1 & echo $! > job")
+    job = bash(f"{SLEEP} >/dev/null 2>&1 & echo $! > job")
     lanes = [
-        f"a={box.model.script(bash('sleep 600 &'), silence()).brief}",
+        f"a={box.model.script(bash(SLEEP + ' &'), silence()).brief}",
         f"a-b={box.model.script(job, silence()).brief}",
     ]
     box.run("dispatch", "w", *lanes, "--tools", "bash")

@@ -92,13 +92,13 @@ def test_log_is_a_readable_transcript(box):
     starts = [
         "! 503",
         "· retrying",
-        "Let me see.",
+        "| Let me see.",
         "→ bash: echo hi",
         "  ok: hi",
         "→ read: nope",
         "  failed: ENOENT",
     ]
-    starts += ["All done.", "a  settled  completed"]
+    starts += ["| All done.", "a  settled  completed"]
     assert [line[: len(start)] for line, start in zip(lines[-len(starts) :], starts)] == starts
 
 

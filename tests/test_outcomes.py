@@ -60,20 +60,18 @@ def test_a_lane_is_starting_until_the_header_and_overdue_past_its_deadline(box):
     write(box.project / "done", "")
 
 
-def test_a_pi_that_cannot_be_executed_fails_the_dispatch(box):
+def test_a_pi_that_cannot_be_executed_failed_to_spawn(box):
     write(box.root / "broken", "#!/no/such/interpreter\n").chmod(0o755)
-    [lane] = box.json("dispatch", "w", "a=hello", "--pi-bin", box.root / "broken", code=1)["lanes"]
-    assert lane["pid"] is None and "No such file" in lane["spawnError"]
-    assert ending(box.lane()) == ("failed", "spawn", "process_error")
-    [result] = box.json("collect", "w", code=1)["lanes"]
-    assert result["artifact"] is None and "No such file" in result["reason"]
-    box.run("release", "w")
+    box.run("dispatch", "w", "a=hello", "--pi-bin", box.root / "broken")
+    lane = box.ended()
+    assert ending(lane) == ("failed", "spawn", "process_error") and "broken" in lane["error"]
 
 
 def test_a_lane_that_fails_to_spawn_does_not_stop_the_others(box):
     good = {"name": "good", "brief": box.model.script(say("fine")).brief}
     bad = {"name": "bad", "brief": "hello", "model": "x" * 3_000_000}  # too long for exec
-    box.run("dispatch", "--spec", write(box.root / "spec", {"wave": "w", "lanes": [bad, good]}), code=1)
+    started = box.json("dispatch", "--spec", write(box.root / "spec", {"wave": "w", "lanes": [bad, good]}), code=1)
+    assert started["lanes"][0]["pid"] is None and "too long" in started["lanes"][0]["spawnError"]
     assert [lane["outcome"] for lane in box.json("wait", "w", code=1)["lanes"]] == [
         "process_error",
         "completed",

@@ -16,11 +16,8 @@ ODD_VALUES = [
 
 
 def status_of(data):
-    progress = pmd.Progress()
-    for event in pmd.parse_lines(data.splitlines(keepends=True), every_delta=False):
-        progress.absorb(event)
-    lane = pmd.plan_lane({"name": "a"}, pmd.Config())
-    return pmd.derive(lane, pmd.Evidence(progress, pmd.Record(pid=2), False, "", None), now=1)
+    lane = pmd.plan_lane({"name": "a"}, pmd.Config(), {})
+    return pmd.derive(pmd.Status(lane, pmd.Scanner().scan([data, b"\n"]), pmd.Record(pid=2)))
 
 
 def real_stream(box):
@@ -52,8 +49,8 @@ def test_any_shape_of_event_can_be_derived_and_shown(box):
         mutants, narrator = [mutate(event, dice) for event in events], pmd.Narrator()
         lines = [json.dumps(mutant, separators=",:").encode() for mutant in mutants]
         status = status_of(b"\n".join(lines))
-        assert pmd.status_lines(wave, [status]) and pmd.checkpoint(wave, status, "", "", "")
-        assert json.dumps(pmd.lane_json(status), allow_nan=False)
+        assert pmd.status_lines(wave, [status]) and pmd.checkpoint(status, "")
+        assert json.dumps(pmd.status_json(wave, [status]), allow_nan=False)
         assert all(isinstance(narrator.tell(pmd.parse_line(line)), str) for line in lines)
 
 
@@ -64,7 +61,7 @@ def test_any_manifest_gives_a_wave_or_a_refusal(box):
     for _ in range(2000):
         with pmd.Faults().gather():
             wave = pmd.parse_manifest(json.dumps(mutate(manifest, dice)).encode(), str(box.work), "w")
-            opened += bool(pmd.continuation(wave, pmd.Follower(wave, wave.lanes[0]).status(), None))
+            opened += bool(pmd.resumption(pmd.Follower(wave, wave.lanes[0]).status(), {}))
     assert 0 < opened < 2000
 
 
@@ -80,13 +77,15 @@ def test_any_argv_config_or_spec_gives_a_plan_or_a_refusal(box, monkeypatch):
     monkeypatch.setattr(os, "environ", box.env)
     monkeypatch.setattr(pmd, "dispatch", stop_at_the_plan)
     monkeypatch.chdir(box.project)
+    monkeypatch.setattr(pmd.Caller, "folder", str(box.project))
+    monkeypatch.setattr(pmd.Caller, "work_dir", None)
     dice, plans, refusals = random.Random(4), 0, 0
     words = [str(value) for value in ODD_VALUES if "\0" not in str(value) and value != "\ud800"]
-    flags = [option.flag for option in pmd.LANE_OPTIONS] + ["--wait", "--work-dir", "--pi-bin"]
+    flags = [option.flag.split()[0] for option in pmd.OPTIONS]
     for _ in range(2000):
         lane = {"name": "a", "brief": "hi", dice.choice(list(pmd.SPEC_LANE_RULES)): dice.choice(ODD_VALUES)}
         write(box.project / "spec", json.dumps(mutate({"wave": "w", "workDir": "d", "lanes": [lane]}, dice)))
-        write(box.agent / pmd.CONFIG_FILE, json.dumps(mutate(pmd.to_json(pmd.Config()), dice)))
+        write(box.agent / pmd.CONFIG_FILE, json.dumps(mutate(pmd.to_json(pmd.Config(worktree_dir="trees")), dice)))
         write(
             box.agent / pmd.ROLES_FILE,
             json.dumps(mutate({"mechanic": {"model": "a/b", "maxTurns": 1}}, dice)),
@@ -95,8 +94,7 @@ def test_any_argv_config_or_spec_gives_a_plan_or_a_refusal(box, monkeypatch):
         argv = dice.choice([*starts, ["delegate", "mechanic", dice.choice(words), "--tools", "ls"]])
         argv += [dice.choice(flags), dice.choice(words)][: dice.choice([0, 0, 1, 2, 2])]
         try:
-            chosen, args = pmd.parse_arguments(argv)
-            chosen.run(args)
+            pmd.parse_arguments(argv)()
         except Planned:
             plans += 1
         except pmd.Refusal:

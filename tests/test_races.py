@@ -17,7 +17,7 @@ def test_one_dispatch_wins_a_slug(box):
     assert sorted(code for _, code in results) == [0, 2, 2, 2, 2, 2]
     [winner] = (result["lanes"][0]["name"] for result, code in results if code == 0)
     assert box.ended()["name"] == winner
-    assert {name.split(".")[0] for name in box.files()} == {"w-manifest", "w-guard", f"w-{winner}"}
+    assert {name.split(".")[0] for name in box.files()} == {"w", "w-manifest", "w-guard", f"w-{winner}"}
 
 
 def test_one_dispatch_wins_a_stem_even_if_both_pass_the_checks(box):
@@ -63,8 +63,8 @@ def test_a_wait_whose_wave_is_released_reports_no_false_state(box):
     script = box.dispatch(silence())
     until(lambda: script.requests)
     box.patch_pmd(
-        "import subprocess; wait = pmd.wait_with_progress\n"
+        "import subprocess; wait = pmd.Request.wait\n"
         "release = lambda: subprocess.run('pmd kill w; pmd release w --force', shell=True)\n"
-        "pmd.wait_with_progress = lambda *args, **options: (release(), wait(*args, **options))"
+        "pmd.Request.wait = lambda *args, **options: (release(), wait(*args, **options))"
     )
     assert "no such wave" in box.refused("wait", "w")

@@ -46,7 +46,8 @@ from support.sandbox import write
         (["w", "a=hi", "--from", "gone.jsonl"], "WAVE/LANE or a pi session file"),
         (["w", "a=hi", "--worktree"], "needs a git repository"),
         (["w", "a=@"], "write @FILE"),
-        (["w", "a=hi", "--wait-sec", "5"], "its options are --spec --wait "),
+        (["w", "a=hi", "--wait-sec", "5"], "run: pmd dispatch w a=hi --wait 5"),
+        (["w", "a=hi", "--nonsense"], "is none of --spec --wait "),
     ],
 )
 def test_a_bad_dispatch_is_refused(box, arguments, message):
@@ -93,7 +94,7 @@ def test_no_file_of_another_wave_or_of_the_user_is_overwritten(box):
     box.run("dispatch", "a-b", "c=hello")
     brief = write(box.work / "w-a.md", "mine")
     before = box.files()
-    assert "pmd release a-b" in box.refused("dispatch", "a-b", "d=hello")
+    assert "such as a-b-2" in box.refused("dispatch", "a-b", "d=hello")
     assert "would be overwritten" in box.refused("dispatch", "a", "b-c=hello")
     assert "w-a.md would be overwritten" in box.refused("dispatch", "w", f"a=@{brief}")
     assert set(box.files()) <= set(before) and brief.read_text() == "mine"
@@ -109,4 +110,4 @@ def test_an_unknown_wave_or_lane_names_what_there_is(box):
         assert f"no such wave 'typo' in {box.work}; the waves there: real" in box.refused(command, "typo")
     assert "no lane 'b'; it has a" in box.refused("wait", "real", "b")
     assert "from 1 to 3600" in box.refused("wait", "real", "--wait-sec", "0")
-    assert "must be one of dispatch" in box.refused("--json", "status")
+    assert "is none of dispatch" in box.refused("--json", "status")

@@ -52,7 +52,7 @@ def test_an_owners_reused_pid_does_not_hold_a_wave(box):
 def test_a_wave_from_another_host_needs_force(box):
     box.dispatch()
     box.artifact()
-    box.edit_manifest(lambda manifest: manifest["owner"].update(host="elsewhere"))
+    box.edit_manifest(lambda manifest: manifest["owner"].update(host="elsewhere", machine="another"))
     assert "elsewhere" in box.refused("release", "w")
     box.run("release", "w", "--force")
 

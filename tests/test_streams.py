@@ -51,7 +51,7 @@ def test_keys_in_another_order_change_nothing(box, stream):
 def test_separators_and_lone_surrogates_in_an_answer_survive(box):
     box.dispatch(say("a\u2028b\x85c\ud83dd"))
     assert box.artifact() == "a\u2028b\x85c?d"
-    assert "a\u2028b" in box.run("log", "w", "a").stdout
+    assert "| a\ufffdb" in box.run("log", "w", "a").stdout
 
 
 @pytest.mark.parametrize("bulk", ["the answer", "ENOENT"], ids=["in the answer", "in a tool's result"])

@@ -13,7 +13,7 @@ from support.sandbox import write
         ('{"formatVersion": 1, "wa', "damaged or foreign"),
         ({"wave": "bad", "lanes": [{"name": "a", "pid": 1}]}, "damaged or foreign"),
         ({"formatVersion": 1, "wave": "bad", "lanes": [{"name": "a"}]}, "a field is missing"),
-        ({"formatVersion": 2}, "needs a newer pmd"),
+        ({"formatVersion": 3}, "needs a newer pmd"),
     ],
 )
 def test_a_bad_manifest_is_named_and_hides_no_other_wave(box, content, message):
@@ -46,6 +46,7 @@ def test_paths_in_a_manifest_are_never_used(box, victim):
     [
         {"name": "../../../outside/victim"},
         {"tree": {"stem": "../../outside", "repo": "/", "starts": ["0" * 40]}},
+        {"tree": {"path": "/outside", "repo": "/", "starts": []}},
     ],
 )
 def test_names_in_a_manifest_cannot_leave_the_folder(box, victim, change):
@@ -69,16 +70,16 @@ def test_no_symlink_is_followed(box, victim):
         link.unlink(missing_ok=True)
 
 
-def test_git_is_not_run_in_a_folder_that_only_the_manifest_vouches_for(box, victim):
-    box.program("git", "touch git-ran")
+def test_git_is_not_run_on_a_bare_repository_that_only_the_manifest_vouches_for(box, victim):
+    box.program("git", f'echo "$GIT_DIR" >> {box.root}/repositories; exit 1')
     (box.project / "bare").mkdir()
     write(box.work / "w-a.patch", "a patch")
     tree = {"stem": "w-a", "repo": str(box.project / "bare"), "starts": ["0" * 40]}
     box.edit_manifest(lambda manifest: manifest["lanes"][0].update(tree=tree))
-    box.run("collect", "w")
+    box.run("collect", "w", code=1)
     box.refused("release", "w")
     box.run("release", "w", "--force")
-    assert not (box.project / "git-ran").exists()
+    assert all(line.endswith("/.git") for line in (box.root / "repositories").read_text().splitlines())
 
 
 def test_a_linked_session_does_not_feed_a_continuation(box):

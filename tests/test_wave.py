@@ -69,7 +69,11 @@ def test_the_json_of_each_command_has_the_documented_fields(box):
 def test_dispatch_with_wait_does_the_whole_job_and_concludes_last(box):
     brief = box.model.script(say("forty-two")).brief
     lines = box.run("dispatch", "w", "--wait", "60", f"a={brief}").stdout.splitlines()
-    assert lines == ["== a: completed · .pi/work/w-a.md", "forty-two", "w: 1 completed · 1.1k tok · $0.013"]
+    assert lines == [
+        "== a: completed · .pi/work/w-a.md",
+        "| forty-two",
+        "w: 1 completed · scripted/one · 1.1k tok · $0.013",
+    ]
 
 
 def test_a_wait_that_runs_out_exits_3_and_leaves_the_lane_running(box):
@@ -119,8 +123,8 @@ def test_a_waves_files_are_private_and_invisible_to_git(repo):
 def test_the_manifest_has_a_version_the_settings_and_the_owner(box):
     box.dispatch(flags=["--deadline", "77"], env={"PI_SESSION_ID": "s-1"})
     manifest = json.loads((box.work / "w-manifest.json").read_text())
-    assert manifest["formatVersion"] == 1
-    assert set(manifest["owner"]) == {"sessionId", "pid", "host", "startedAt"}
+    assert manifest["formatVersion"] == 2
+    assert set(manifest["owner"]) == {"sessionId", "pid", "host", "startedAt", "machine", "pidSpace"}
     assert manifest["owner"]["sessionId"] == "s-1"
     [lane] = manifest["lanes"]
     assert (lane["deadlineSec"], lane["checkpointGraceSec"], lane["tools"]) == (77, 7, "read,grep,find,ls")
@@ -135,6 +139,8 @@ def test_version_and_help_work_for_every_command(box):
         "wait",
         "kill",
         "collect",
+        "apply",
+        "resume",
         "release",
         "log",
         "delegate",
