@@ -1211,12 +1211,8 @@ def verdict(status: Status) -> tuple[str, str | None, str | None, str | None]:
         if progress.stop_reason == "error" and not progress.unfinished:
             return "settled", None, "model_error", one_line(progress.error, 500)
         cut = progress.unfinished or progress.stop_reason.replace("stop", "")
-        return (
-            "settled",
-            None,
-            "incomplete",
-            f"the last message was cut short ({cut})" if cut else "the answer is empty",
-        )
+        why = f"the last message was cut short ({cut})" if cut else "the answer is empty"
+        return "settled", None, "incomplete", why
     unspawned = record.pid is None or (record.code in (126, 127) and not progress.started)
     return "failed", "spawn" if unspawned else "crashed", "process_error", record.fault or breakdown(status)
 
@@ -1322,7 +1318,7 @@ def activity(status: Status) -> str | None:
 def remarks(status: Status) -> str:
     """What a lane is doing or why it failed, and all else that its caller should notice."""
     _, progress, record = status[:3]
-    notes = ["overdue" * status.overdue, activity(status) or status.error]
+    notes = ["overdue" if status.overdue else "", activity(status) or status.error]
     if progress.tool_errors:
         notes.append(f"{count(progress.tool_errors, 'tool error')} ({progress.last_tool_error})")
     if record.leftovers:
@@ -1359,7 +1355,7 @@ def status_lines(wave: Wave, statuses: Sequence[Status], narrow: bool = False) -
     def cells(status: Status) -> list[str]:
         progress, age = status.progress, "" if status.age is None else duration(status.age)
         figures = [count(progress.turns, "turn"), *usage_cells(progress.usage), one_line(progress.stop_reason, 12)]
-        figures = [] if narrow else [*figures, age, progress.model * mixed]
+        figures = [] if narrow else [*figures, age, progress.model if mixed else ""]
         return [status.lane.name, status.state, status.outcome or "", *figures, remarks(status)]
 
     groups, mixed = alike(statuses), len(models_of(statuses)) > 1
@@ -1435,7 +1431,7 @@ def result_lines(result: Collected, wide: bool, mixed: bool) -> Iterator[str | t
     summary = re.sub(r", (\d+) \w+\((.)\)", r" \2\1", summary.replace(" changed", ""))
     detail = (status.error or activity(status)) if wide else remarks(status)
     place = nearby(artifact) if artifact and not wide else None
-    facts = [status.outcome, status.progress.model * mixed, place, summary, *notes, detail]
+    facts = [status.outcome, status.progress.model if mixed else "", place, summary, *notes, detail]
     yield f"== {status.lane.name}: " + " · ".join(dict.fromkeys(filter(None, facts)))
     log = command("log", status.lane.wave, status.lane.name)
     if earlier and not (wide and status.suspect):
@@ -1455,9 +1451,8 @@ def next_steps(wave: Wave, results: Sequence[Collected]) -> Iterator[str]:
     if len(results) > WIDE:
         trees = [(each.change.worktree, each.status.lane.name) for each in results if each.change]
         patterns = {"/LANE/".join(path.rsplit(f"/{name}/", 1)) for path, name in trees if path}
-        yield f"Files: {nearby(wave.file('-LANE.md'))}" + f", .patch; worktrees: {listing(sorted(patterns))}" * bool(
-            trees
-        )
+        more = f", .patch; worktrees: {listing(sorted(patterns))}" if trees else ""
+        yield f"Files: {nearby(wave.file('-LANE.md'))}{more}"
     if ready := [each.status for each in results if each.change and each.change.unapplied and not each.status.suspect]:
         yield on("apply", ready)
     if suspects := [each.status for each in results if each.status.suspect and not each.status.alive]:
@@ -1473,7 +1468,7 @@ def collect_lines(wave: Wave, results: Sequence[Collected]) -> list[str]:
     for group in alike(statuses):
         shared = [f"== {shared_line(group)}"]
         parts += shared if len(group) > 1 else result_lines(by_name[group[0].lane.name], wide, mixed)
-    waiting = f". Next: {command('collect', wave.slug, '--print', '--wait')}" * (exit_code(statuses) == RUNNING)
+    waiting = f". Next: {command('collect', wave.slug, '--wait')}" if exit_code(statuses) == RUNNING else ""
     parts += [*next_steps(wave, results), totals_line(wave, statuses) + waiting]
     budget = PRINT_BUDGET - sum(weight(part) for part in parts if isinstance(part, str))
     texts = sorted((len(part[0]), index) for index, part in enumerate(parts) if isinstance(part, tuple))
@@ -1484,9 +1479,8 @@ def collect_lines(wave: Wave, results: Sequence[Collected]) -> list[str]:
 
 
 def collected_code(results: Sequence[Collected]) -> int:
-    return exit_code([each.status for each in results]) or (
-        DONE if all(each.delivered for each in results) else SUSPECT
-    )
+    code = exit_code([result.status for result in results])
+    return SUSPECT if code == DONE and not all(result.delivered for result in results) else code
 
 
 def delegate_summary(status: Status) -> tuple[Json, str]:
@@ -1509,10 +1503,19 @@ def overview_lines(waves: Sequence[tuple[Wave, Sequence[Status], dict[str, list[
         pending += [wave.slug] if left or exit_code(statuses) == RUNNING else []
     usage = usage_cells(total(status.progress.usage for _, statuses, _ in waves for status in statuses))
     last = " · ".join([count(len(rows), "wave"), *usage, f"to attend to: {listing(pending[::-1], 5) or 'none'}"])
-    return [
-        *aligned(rows),
-        f"{last}. To delete the rest: {command('release', '--all')}" if rows[len(pending) :] else last,
-    ]
+    advice = f". To delete the rest: {command('release', '--all')}" if len(pending) < len(rows) else ""
+    return [*aligned(rows), last + advice]
+
+
+def release_lines(results: Sequence[Json], named: bool) -> Iterator[str]:
+    for result in results:
+        yield from (f"kept {nearby(path)}, which you wrote" for path in result.get("kept", ()))
+        if named and result["released"]:
+            yield f"{result['wave']}: released"
+        elif not named and not result["released"]:
+            yield f"{result['wave']} stays: {'; '.join(why for why in result['reasons'] if '--force' not in why)}"
+    if not named:
+        yield f"{sum(result['released'] for result in results)} of {count(len(results), 'wave')} released"
 
 
 def landing(lane: Lane, outcome: Json) -> str:
@@ -1539,7 +1542,7 @@ def checkpoint(status: Status, brief: str) -> str:
         f"The end of the output of --{record.stop}": record.output,
     }
     lists: dict[str, Iterable[object]] = {
-        "Completed tool calls": [f"({earlier} earlier)"] * bool(earlier) + list(progress.recent_calls),
+        "Completed tool calls": [f"({earlier} earlier)", *progress.recent_calls] if earlier else progress.recent_calls,
         "Interrupted tool calls": unfinished,
         "Files written by edit or write": [name.replace("\n", " ") for name in progress.written],
     }
@@ -1582,7 +1585,7 @@ class Narrator:
         return self.line(f"· guard: {json.dumps(note)}") if note and not dig(note, "armed") else ""
 
     def prose(self, text: str) -> str:
-        start, self.mid_line = "| " * bool(text and not self.mid_line), self.mid_line or bool(text)
+        start, self.mid_line = "| " if text and not self.mid_line else "", self.mid_line or bool(text)
         self.streamed += len(text)
         return start + text.replace("\n", "\n| ")
 
@@ -2126,6 +2129,8 @@ GIT_SETTINGS = """core.hooksPath=/dev/null core.fsmonitor= core.splitIndex=false
     user.name=pmd user.email=pmd@localhost"""
 GIT_POINTERS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")  # as a git hook has them
 RULE_FILES = ("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD")  # pi takes a folder's first
+OWN_CONFIG = """[lfs] storage = {}\n[include] path = {}\n[include] path = {}
+[core] bare = false\n[core] repositoryFormatVersion = 1\n[extensions] objectFormat = {}\n"""
 PI_INSTALLS = ("-x", "**/.pi/npm/.gitignore", "-x", "**/.pi/git/.gitignore")
 
 
@@ -2325,9 +2330,7 @@ class Stage:
                 names = [name for name, change in changes.items() if change != absent]
                 git("read-tree", tree)
                 git("checkout-index", f"--prefix={self.folder}/{side}/", feed=names)
-            for name in sorted(
-                changes, key=lambda name: changes[name] != "D"
-            ):  # a new file may need an old one's place
+            for name in sorted(changes, key=lambda name: changes[name] != "D"):  # removals make room for new files
                 try:
                     self.swap_file(name, changes[name])
                 except OSError:
@@ -2372,19 +2375,12 @@ class Worktree:
         os.makedirs(f"{self.path}/.git/objects/info")
         os.mkdir(f"{self.path}/.git/refs")
         copies = {name: f"{common}/{name}" for name in ("info", "shallow", "hooks", "git-crypt")}
-        for name, source in (
-            copies | {"info/sparse-checkout": f"{own}/info/sparse-checkout", "index": self.index}
-        ).items():
+        copies |= {"info/sparse-checkout": f"{own}/info/sparse-checkout", "index": self.index}
+        for name, source in copies.items():
             with suppress(FileNotFoundError):
                 (shutil.copytree if os.path.isdir(source) else shutil.copy2)(source, f"{self.path}/.git/{name}")
-        paths = (
-            json.dumps(path, ensure_ascii=False)
-            for path in (f"{common}/lfs", f"{common}/config", f"{own}/config.worktree")
-        )
-        config = "[lfs]\nstorage = {}\n[include]\npath = {}\npath = {}\n[core]\nbare = false\n".format(*paths)
-        config += (
-            f"repositoryFormatVersion = 1\n[extensions]\nobjectFormat = {'sha1' if len(head) == 40 else 'sha256'}\n"
-        )
+        values = (f"{common}/lfs", f"{common}/config", f"{own}/config.worktree", "sha256" if head[40:] else "sha1")
+        config = OWN_CONFIG.format(*(json.dumps(value, ensure_ascii=False) for value in values))
         refs = self.git("for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/remotes", "refs/tags")
         files = {"HEAD": head, "config": config, "packed-refs": refs, "objects/info/alternates": f"{common}/objects\n"}
         for name, text in files.items():
@@ -2444,10 +2440,8 @@ class Worktree:
 
     def written(self) -> Iterator[str]:
         """What the lane set out to write or to add is its work even where git ignores it, unless the user has one."""
-        names = (
-            os.path.expanduser(name.removeprefix("@")) for name in read_progress(self.lane).written if is_text(name)
-        )
-        paths = [os.path.realpath(os.path.join(self.lane.cwd, name)) for name in names]
+        names = (name.removeprefix("@") for name in read_progress(self.lane).written if is_text(name))
+        paths = [os.path.realpath(os.path.join(self.lane.cwd, os.path.expanduser(name))) for name in names]
         with suppress(Refusal):  # the lane may have broken its repository
             added = Git(self.path, self.path).names("ls-files", "--cached", "--ignored", "--exclude-standard")
             paths += (f"{self.path}/{name}" for name in added)
@@ -2541,11 +2535,10 @@ class Worktree:
                 return given({"conflicts": sorted({*conflicts, *blocked}), "blocked": sorted(blocked) or None})
             if unmarked := [name for name in conflicts if name not in touched]:  # binary, so the lane's goes beside it
                 git("read-tree", merged)
-                for details, _, name in (
-                    each.partition("\t") for each in git.names("ls-tree", result, "--", *unmarked)
-                ):
+                for entry in git.names("ls-tree", result, "--", *unmarked):
+                    mode, _, blob, name = re.split("[ \t]", entry, maxsplit=3)
                     conflicts.append(f"{name}~{self.lane.name}")
-                    git("update-index", "--add", "--cacheinfo", *details.split()[::2], conflicts[-1])
+                    git("update-index", "--add", "--cacheinfo", mode, blob, conflicts[-1])
                 merged = git.line("write-tree")
             if merged != ours and (obstacles := stage.swap(git, ours, merged)):
                 return {"conflicts": obstacles, "blocked": obstacles}
@@ -2686,7 +2679,8 @@ def pi_argv(wave: Wave, lane: Lane) -> list[str]:
     argv += ["--tools", lane.tools] if lane.tools else ["--no-tools"]
     argv += ["--model", lane.model] if lane.model else []
     argv += ["--thinking", lane.thinking] if lane.thinking else []
-    argv += ["-ne"] * lane.no_extensions + ["--no-mcp"] * (not lane.mcp)
+    argv += ["-ne"] if lane.no_extensions else []
+    argv += [] if lane.mcp else ["--no-mcp"]
     argv += [] if lane.trusted is None else ["--approve" if lane.trusted else "--no-approve"]
     if lane.tree and lane.trusted and not lane.no_extensions:
         # The project's settings may name extensions by a path that leads nowhere from the worktree.
@@ -2890,7 +2884,7 @@ class Supervisor:
             self.note(lstart=start_time(self.process.pid))
             if not self.has_turn:
                 self.await_turn(WORK, self.jobs)
-            self.begin("pi", unsealed_since=time.time() * bool(self.lane.tree))
+            self.begin("pi", unsealed_since=time.time() if self.lane.tree else 0)
             os.close(self.pipes.pop("feed"))
             self.finish()
             self.note(code=self.code)
@@ -3057,7 +3051,7 @@ def adopt(wave: Wave, lane: Lane) -> None:
     """Take the last steps for a supervisor that died. Its pi ends by itself, unless it is stuck."""
     record, grace = read_record(lane), wave.kill_grace_ms / 1000
     if not record.ended_at and not record.stop and os.path.lexists(lane.path(KILL)):
-        note(lane, stop="killed" * pi_lives(lane, record))
+        note(lane, stop="killed" if pi_lives(lane, record) else "")
 
     def is_pi(pid: int, _: Kin) -> bool:  # a forged record cannot hold the lock
         return pid == record.pid and is_locked(lane.path(BRIEF)) and start_time(pid) == record.lstart
@@ -3371,9 +3365,7 @@ def claim(wave: Wave) -> Iterator[tuple[Callable[[Wave], None], ExitStack]]:
         yield save, undo
 
 
-def dispatch(
-    wave: Wave, orders: Sequence[Order], staying: bool, tether: int | None = None
-) -> tuple[Wave, list[Record]]:
+def dispatch(wave: Wave, orders: list[Order], staying: bool, tether: int | None = None) -> tuple[Wave, list[Record]]:
     """Create all of a planned wave's files or none, and start its lanes."""
     starts, refs = list(map(starting_point, orders)), dict[Git, dict[str, str]]()
     notices = list(map(lacking, {each.lane.tree.repo for each in orders if each.lane.tree and not each.earlier}))
@@ -3531,7 +3523,7 @@ def release(folder: str, slug: str, force: bool) -> list[str]:
         if live := [lane.name for lane in wave.lanes if is_locked(lane.path(LOCK))]:
             raise Refusal(f"still running: {listing(live)}; run {command('wait', slug)} or {command('kill', slug)}")
         if reasons := [] if force else list(reasons_to_keep(wave)):
-            more = [f"and {len(reasons) - 20} more such reasons"] * (len(reasons) > 20)
+            more = [f"and {len(reasons) - 20} more such reasons"] if len(reasons) > 20 else []
             raise Refusal(*reasons[:20], *more, f"to lose all of that: {command('release', slug, '--force')}")
         if any(lane.tree and lane.tree.starts for lane in wave.lanes):
             upgrade_worktrees(folder)
@@ -3696,9 +3688,7 @@ def start_wave(request: Request, spec: Json) -> int:
     wave, orders = plan_wave(spec, request.config, request.faults)
     (wave, records), lanes, lines = dispatch(wave, orders, staying="wait" in request.flags), [], []
     if "wait" in request.flags:
-        warn(
-            f"{count(len(records), 'lane')} started, to go on if this call ends. To stop: {command('kill', wave.slug)}"
-        )
+        warn(f"{count(len(records), 'lane')} started, to run on if this call ends. Stop: {command('kill', wave.slug)}")
         return run_collect(request, wave)
     for lane, record in zip(wave.lanes, records):
         lanes.append(lane_json(lane, pid=record.pid, deadlineSec=lane.deadline_sec, **lane_paths(lane)))
@@ -3745,9 +3735,7 @@ def run_resume(request: Request) -> int:
     if not statuses:
         raise Refusal(f"wave {wave.slug} has no suspect lane that has ended; to go on with another, name it")
     entries = [resumption(status, flags) for status in statuses]
-    powers = [
-        f"--{key}" for key in ("prepare", "check", "approve") if key not in flags and any(e[key] for e in entries)
-    ]
+    powers = [f"--{k}" for k in ("prepare", "check", "approve") if k not in flags and any(e[k] for e in entries)]
     if wave.signature and wave.signature == signature(wave):
         request.config = request.config._replace(pi_bin=flags.get("piBin", wave.pi_bin))
     elif powers:
@@ -3764,10 +3752,8 @@ def run_delegate(request: Request) -> int:
         request.faults.append('--tools is required: name the fewest that will do, or "" for none')
     (role, brief), caller, reader = request.words, os.getppid(), select.poll()
     entry = load_role(role, lane_flags(request.flags)) | brief_entry(brief) | {"name": "worker"}
-    wave, orders = plan_wave(
-        {"wave": f"{role}-{os.urandom(3).hex()}", "lanes": [entry]}, request.config, request.faults
-    )
-    wave = dispatch(wave, orders, staying=True, tether=os.getpid())[0]
+    spec = {"wave": f"{role}-{os.urandom(3).hex()}", "lanes": [entry]}
+    wave = dispatch(*plan_wave(spec, request.config, request.faults), staying=True, tether=os.getpid())[0]
     commentary = Commentary(*(followers := followers_of(wave, verbatim=True)))
     commentary.announce(f"started as wave {wave.slug}")
     reader.register(sys.stdout, select.POLLERR | select.POLLHUP)
@@ -3891,32 +3877,24 @@ def run_apply(request: Request) -> int:
 
 def run_release(request: Request) -> int:
     """Delete ended waves, with their files, worktrees and refs."""
-    folder, force, results, lines = request.config.work_dir, "force" in request.flags, list[Json](), []
+    folder, force = request.config.work_dir, "force" in request.flags
     if ("all" in request.flags) == bool(request.words) or (force and not request.words):
         raise Refusal("give either the waves to release, or --all without --force")
-    homes = {slug: home_of(slug, folder) for slug in request.words}
-    for slug, home in homes.items():  # so that `release WAVE LANE` deletes nothing
+    named, results = {slug: home_of(slug, folder) for slug in request.words}, list[Json]()
+    for slug, home in named.items():  # so that `release WAVE LANE` deletes nothing
         with locked_manifest(home, slug):
             pass
-    for slug, home in (homes or dict.fromkeys(wave_slugs(list_folder(folder)), folder)).items():
+    for slug, home in (named or dict.fromkeys(wave_slugs(list_folder(folder)), folder)).items():
         try:
-            results.append({"wave": slug, "released": True, "kept": (kept := release(home, slug, force))})
-            lines += [f"kept {nearby(path)}, which you wrote" for path in kept] + (
-                [f"{slug}: released"] if homes else []
-            )
+            results.append({"wave": slug, "released": True, "kept": release(home, slug, force)})
         except Refusal as refusal:
-            if len(homes) == 1:
+            if len(named) == 1:
                 raise
             results.append({"wave": slug, "released": False, "reasons": refusal.args})
-            lines += (
-                [] if homes else [f"{slug} stays: {'; '.join(why for why in refusal.args if '--force' not in why)}"]
-            )
-    faults = [f"{each['wave']}: {reason}" for each in results for reason in each.get("reasons", ()) if homes]
-    lines += [] if homes else [f"{sum(each['released'] for each in results)} of {count(len(results), 'wave')} released"]
+    faults = [f"{each['wave']}: {reason}" for each in results for reason in each.get("reasons", ()) if named]
     warn(*faults)
-    request.answer(
-        results[0] if len(homes) == 1 else given({"waves": results, "error": "\n".join(faults) or None}), lines
-    )
+    data = results[0] if len(named) == 1 else given({"waves": results, "error": "\n".join(faults) or None})
+    request.answer(data, release_lines(results, bool(named)))
     return REFUSED if faults else DONE
 
 
@@ -4001,13 +3979,9 @@ def run_doctor(request: Request) -> int:
     """Check pi, git, ps, rg, fd, the setup and the settings."""
     with request.faults.gather():
         load_role("mechanic", {})
-    findings = [
-        *examine(request.config.pi_bin),
-        *(("config", f, False, "edit or delete the file") for f in request.faults),
-    ]
-    checks = [
-        {"name": name, "detail": text, "remedy": None if ok else fix, "ok": ok} for name, text, ok, fix in findings
-    ]
+    findings = list(examine(request.config.pi_bin))
+    findings += (("config", fault, False, "edit or delete the file") for fault in request.faults)
+    checks = [{"name": n, "detail": text, "remedy": None if ok else fix, "ok": ok} for n, text, ok, fix in findings]
     layers, failed = config_layers(request.flags, Faults()), sum(not each["ok"] for each in checks)
     settings = {key: {"value": layer[key], "source": source} for source, layer in layers.items() for key in layer}
     lines = aligned([[key, str(setting["value"]), setting["source"]] for key, setting in settings.items()])
@@ -4106,9 +4080,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def explain_commands(argv: Sequence[str]) -> NoReturn:
-    rows = aligned(
-        [[f"  {name}", (each[0].__doc__ or "").split(". ")[0].rstrip(".")] for name, each in COMMANDS.items()]
-    )
+    rows = aligned([[f"  {name}", (each[0].__doc__ or "").partition(".")[0]] for name, each in COMMANDS.items()])
     codes = "exit codes: 0 done, 1 a lane is suspect or conflicts, 2 refused, 3 a lane still runs (status: 0 or 2)"
     about = "\n".join(["Run pi sub-agents as detached, bounded lanes.\n\ncommands:", *rows, "", codes])
     parser = Parser([], "COMMAND", about, "dispatch survey api='Map the HTTP API' db=@db-brief.md --wait")

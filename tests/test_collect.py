@@ -88,5 +88,5 @@ def test_interrupting_a_waiting_dispatch_leaves_the_lanes_running(box):
     call = box.start("dispatch", "w", f"a={script.brief}", "--wait", "600")
     until(lambda: script.requests)
     call.send_signal(signal.SIGINT)
-    assert call.communicate()[1].endswith("To stop: pmd kill w\n") and call.returncode == 130
+    assert call.communicate()[1].endswith("Stop: pmd kill w\n") and call.returncode == 130
     assert box.lane()["state"] == "running"

@@ -38,7 +38,7 @@ VERDICTS = {
     "the token limit": ([*STARTED, reply(stop="length"), SETTLED], {}, {}, "settled None incomplete"),
     "a pause": ([*STARTED, reply(rawStopReason="pause_turn"), SETTLED], {}, {}, "settled None incomplete"),
     "more to come": ([*STARTED, reply(endTurn=False), SETTLED], {}, {}, "settled None incomplete"),
-    "an error": ([*STARTED, reply(stop="error"), SETTLED], {}, {}, "settled None model_error"),
+    "an error": ([*STARTED, reply(stop="error", errorMessage="401"), SETTLED], {}, {}, "settled None model_error"),
     "an error, while retrying": ([*STARTED, reply(stop="error")], {"stop": "killed"}, {}, "failed killed aborted"),
     "a refusal": ([STARTED[0], guard(refused="tool")], {}, {}, "failed spawn configuration_error"),
     "a failed prepare": ([], {"stop": "prepare", "pid": None}, {}, "failed spawn configuration_error"),
