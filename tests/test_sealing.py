@@ -40,7 +40,7 @@ def test_patches_hold_edits_new_and_binary_files_and_commits_and_git_apply_count
     output = work(repo, a=edit, b="printf '\\0\\377' > 'ü.bin'; rm sub/two.txt", c="cat one.txt").stdout
     assert repo.git("status", "--porcelain") == "" and len(repo.git("log", "--oneline").splitlines()) == 1
     assert "one.txt | 2 ++" in output and "2 files changed" in output and "No changes." in output
-    assert patch(repo) == repo.work / "w-a.patch"
+    assert patch(repo) == repo.work / "w-a.patch" and "GIT binary patch" in patch(repo, name="b").read_text()
 
     assert "lane a has unapplied" in repo.refused("release", "w")
     repo.git("apply", patch(repo), patch(repo, name="b"))
