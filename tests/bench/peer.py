@@ -6,8 +6,6 @@ answers until every lane has asked and memory has been read. All times are taken
 
 import json
 import shlex
-import sys
-import tempfile
 import threading
 import time
 from dataclasses import replace
@@ -17,9 +15,11 @@ from statistics import median
 from support import toolchain
 from support.model import bash, call, say, text_of
 from support.rpc import Session
-from support.sandbox import Sandbox, until, write
+from support.sandbox import until
 
-SETTLE = 1.5  # seconds for processes to reach their resting size, and for a wait to be in place
+from .common import BARE_PI, install, sandboxes, workflow
+
+SETTLE = 1  # seconds for processes to reach their resting size, and for a wait to be in place
 MEASURES = {
     "first": "dispatch until every lane's first request, ms",
     "notice": "last answer until the parent's next request, ms",
@@ -31,7 +31,7 @@ MEASURES = {
 
 
 def with_floor(box, briefs):
-    lane = "pi --mode json --no-session -ns --no-mcp --tools read,grep,find,ls {} </dev/null >/dev/null 2>&1"
+    lane = BARE_PI + " {} </dev/null >/dev/null 2>&1"
     fifo = shlex.quote(str(box.root / "ended"))  # its reader wakes when the last pi has closed it
     starts = "".join(lane.format(shlex.quote(brief)) + f" 3<>{fifo} &\n" for brief in briefs)
     box.shell(f"rm -f {fifo}; mkfifo {fifo}")
@@ -39,7 +39,7 @@ def with_floor(box, briefs):
 
 
 def with_pmd(box, briefs):
-    box.run("setup")
+    install(box)
     wave = f"w{len(box.model.scripts)}"
     lanes = shlex.join(f"l{number}={brief}" for number, brief in enumerate(briefs))
     return bash(f"pmd dispatch {wave} {lanes}"), bash(f"pmd wait {wave} >/dev/null; pmd collect {wave} --print")
@@ -50,29 +50,26 @@ def in_one_call(box, briefs):
     return bash(dispatch.calls[0][1]["command"] + " --wait 300"), None
 
 
-def with_cached_pmd(box, briefs):
-    """Laid out as pip does it: a small script that imports the module, whose bytecode Python keeps."""
-    if not (box.bin / "pmd.py").exists():
-        (box.bin / "pmd").rename(box.bin / "pmd.py")
-        write(box.bin / "pmd", f"#!{sys.executable}\nfrom pmd import main\nmain()\n").chmod(0o755)
-    return with_pmd(box, briefs)
+def with_lone_file(box, briefs):
+    calls = with_pmd(box, briefs)
+    (box.agent / "bin/pmd").unlink()
+    (box.bin / "pmd").symlink_to(box.root / "pmd.py")
+    return calls
 
 
 def with_peer(box, briefs):
     box.settings(packages=[str(toolchain.peer())])
     if len(briefs) == 1:
         return call("subagent", {"agent": "delegate", "task": briefs[0], "async": True}), call("bg_wait", {})
-    runs = [{"key": f"l{number}", "agent": "delegate", "task": brief} for number, brief in enumerate(briefs)]
-    script = f"```js workflow\nreturn (await runs.all({json.dumps(runs)})).map((run) => run.output);\n```"
-    return call("subagent", {"workflow": True, "async": True}, script), call("bg_wait", {})
+    return workflow(briefs), call("bg_wait", {})
 
 
 CONTENDERS = {
     "bare pi": with_floor,
     "pi-subagents": with_peer,
     "pmd": with_pmd,
-    "pmd by pip": with_cached_pmd,
     "pmd --wait": in_one_call,
+    "lone file": with_lone_file,
 }
 
 
@@ -97,7 +94,6 @@ def one_run(box, contender, size):
     time.sleep(SETTLE)
     answer.set()
     until(lambda: len(parent.requests) > len(calls))
-    time.sleep(SETTLE)
     session.close()
     until(lambda: not box.processes())
     messages = parent.requests[-1]["messages"][2:]
@@ -125,19 +121,18 @@ def report(size, runs):
         if key in ("memory", "prompt"):
             figures = [figure - figures[0] for figure in figures]
         print(f"{title:50}", *(f"{figure:8.1f} ({figure / figures[1]:.2f})" for figure in figures))
+    firsts = [median(run["first"] for run in runs[name]) for name in CONTENDERS]
+    print(f"{'the first request, as a ratio to bare pi':50}", *(f"{first / firsts[0]:15.2f}" for first in firsts))
     print(flush=True)
 
 
-def main(rounds):
-    with tempfile.TemporaryDirectory(prefix="pmd-") as folder:
-        boxes = {name: Sandbox(f"{folder}/{number}") for number, name in enumerate(CONTENDERS)}
-        try:
-            for size in (1, 8):
-                runs = {name: [] for name in CONTENDERS}
-                for _ in range(rounds + 1):
-                    for name, contender in CONTENDERS.items():
-                        runs[name].append(one_run(boxes[name], contender, size))
-                report(size, {name: results[1:] for name, results in runs.items()})  # the first warms the caches
-        finally:
-            for box in boxes.values():
-                box.close()
+def main(rounds=3):
+    with sandboxes(CONTENDERS) as boxes:
+        for name, contender in CONTENDERS.items():
+            one_run(boxes[name], contender, 1)  # to warm the caches
+        for size in (1, 8):
+            runs = {name: [] for name in CONTENDERS}
+            for _ in range(rounds):
+                for name, contender in CONTENDERS.items():
+                    runs[name].append(one_run(boxes[name], contender, size))
+            report(size, runs)

@@ -1,18 +1,18 @@
-"""pmd's commands on small and large inputs. Large streams repeat turns that the real pi wrote."""
+"""pmd's commands on small and large inputs, through the launcher. Large streams repeat the real pi's turns."""
 
-import json
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from pathlib import Path
 from statistics import median
 
-from support.model import call, say, silence
-from support.sandbox import Sandbox, until, write
+from support.model import bash, call, fail, say, silence
+from support.sandbox import until, write
 from support.toolchain import ROOT
+
+from .common import commit_files, install, sandboxes
 
 BASELINE = [sys.executable, "-c", "import argparse, json"]
 NODE_SCAN = """
@@ -32,54 +32,65 @@ _, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.enviro
 print(time.perf_counter() - start, usage.ru_maxrss / 1024, os.waitstatus_to_exitcode(status))"""
 
 
-def timed(box, argv, repeats=5):
+def timed(box, argv, repeats=1):
     """Median milliseconds, and peak megabytes."""
     runs = [box.call([sys.executable, "-Sc", TIMER, *argv]).stdout.split() for _ in range(repeats)]
     assert {code for _, _, code in runs} <= {"0", "1", "3"}, argv
     return 1000 * median(float(run[0]) for run in runs), max(float(run[1]) for run in runs)
 
 
-def table(box, title, *calls, repeats=5):
+def table(box, title, *calls, repeats):
     print(title)
     for words in calls:
         formats = [[]] if words.startswith("log") else [[], ["--json"]]
         results = [timed(box, [*box.command, *words.split(), *flags], repeats) for flags in formats]
-        print(f"  {words:24}" + "   JSON".join(f"{ms:8.0f} ms {mb:4.0f} MB" for ms, mb in results), flush=True)
+        row(words, results)
+
+
+def row(title, results):
+    print(f"  {title:24}" + "   JSON".join(f"{ms:8.0f} ms {mb:4.0f} MB" for ms, mb in results), flush=True)
+
+
+def table_row_with_reset(box, words, reset, rounds):
+    """For a command that changes what it works on."""
+    results = []
+    for flags in ([], ["--json"]):
+        runs = []
+        for _ in range(rounds):
+            runs.append(timed(box, [*box.command, *words.split(), *flags]))
+            reset()
+        results.append(tuple(map(median, zip(*runs))))
+    row(words, results)
 
 
 def cpu_seconds(pid):
     return sum(int(task.read_text().split()[0]) for task in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 
 
-def live_lanes(box):
+def live_lanes(box, rounds):
     scripts = [box.model.script(call("ls", {}), silence()) for _ in range(8)]
     box.run("dispatch", "w", *(f"l{number}={script.brief}" for number, script in enumerate(scripts)))
     until(lambda: all(len(script.requests) == 2 for script in scripts))
     time.sleep(2)
-    table(box, "8 live lanes", "status w", "status --line", "log w l0", repeats=21)
-    cached = ["env", f"PYTHONPATH={ROOT}", f"PYTHONPYCACHEPREFIX={box.root}", sys.executable, "-c"]
-    argvs = [
-        BASELINE,
-        [sys.executable, *box.command, "status", "w"],
-        [*cached, "import pmd; pmd.main()", "status", "w"],
-    ]
-    rounds = [[timed(box, argv, 1)[0] for argv in argvs] for _ in range(31)]
-    baseline, lone, compiled = map(median, zip(*rounds))
-    print(f"  status against `import argparse, json` ({baseline:.0f} ms): {lone / baseline:.2f}x as a lone file,")
-    print(f"    {compiled / baseline:.2f}x with its bytecode cached, as pip installs it")
+    table(box, "8 live lanes", "status w", "status --line", "log w l0", repeats=3 * rounds)
+    argvs = [BASELINE, [*box.command, "status", "w"], [sys.executable, box.root / "pmd.py", "status", "w"]]
+    runs = [[timed(box, argv)[0] for argv in argvs] for _ in range(10 * rounds)]
+    baseline, launched, lone = map(median, zip(*runs))
+    print(f"  status against `import argparse, json` ({baseline:.0f} ms): {launched / baseline:.2f}x,", end=" ")
+    print(f"and {lone / baseline:.2f}x as a lone file")
     idlers = {"supervisor": box.pids("w-l0")[0]}
     idlers |= {words: box.start(*words.split()).pid for words in ("wait w", "status --watch", "log w l0 --follow")}
     time.sleep(1)
     before = {name: cpu_seconds(pid) for name, pid in idlers.items()}
-    time.sleep(10)
+    time.sleep(5)
     print(
-        "  idle, % of a core:", {name: round((cpu_seconds(pid) - before[name]) * 10, 2) for name, pid in idlers.items()}
+        "  idle, % of a core:", {name: round((cpu_seconds(pid) - before[name]) * 20, 2) for name, pid in idlers.items()}
     )
 
 
-def wake_up(box):
+def wake_up(box, rounds):
     delays = []
-    for number in range(9):
+    for number in range(2 * rounds):
         go = threading.Event()
         script = box.dispatch(say("ok", before=go), wave=f"w{number}")
         waiter = box.start("wait", f"w{number}")
@@ -90,76 +101,138 @@ def wake_up(box):
     print(f"wait returns {1000 * median(delays):.1f} ms after the lane's end (at worst {1000 * max(delays):.1f})")
 
 
-def guard_cost(box):
-    def start(*flags):
-        script = box.model.script(say("ok"))
-        began = time.monotonic()
-        argv = ["pi", "--mode", "json", "--no-session", "-ns", "--no-mcp", *flags, script.brief]
-        box.call(argv, env={"PMD_GUARD": json.dumps({"tools": [], "deadline": 1e15, "grace": 0, "err": os.devnull})})
-        return script.asked_at[0] - began
-
-    box.run("dispatch", "w", "a=hello", "--wait", "60")
-    bare, guarded = map(median, zip(*((start(), start("-e", box.work / "w-guard.mjs")) for _ in range(11))))
-    print(f"the guard adds {1000 * (guarded - bare):.0f} ms to a start of {1000 * bare:.0f} ms")
+def dispatch(box, wave, scripts, *flags):
+    """Run a wave to its end, and give the milliseconds that dispatch took."""
+    lanes = [f"l{number}={script.brief}" for number, script in enumerate(scripts)]
+    took = timed(box, [*box.command, "dispatch", wave, *lanes, *flags])[0]
+    box.spawn([*box.command, "wait", wave, "--wait-sec", "900"], stdout=subprocess.DEVNULL).wait()
+    return took
 
 
-def many_lanes(box):
-    lanes = [f"l{number}=hello" for number in range(100)]
-    print(f"dispatch of 100 lanes: {timed(box, [*box.command, 'dispatch', 'w', *lanes], 1)[0]:.0f} ms")
-    box.spawn([*box.command, "wait", "w", "--wait-sec", "900"], stdout=subprocess.DEVNULL).wait()
-    table(box, "100 ended lanes", "status w", "wait w", "collect w --print", "kill w")
-    print(f"  release: {timed(box, [*box.command, 'release', 'w'], 1)[0]:.0f} ms")
+def suspect_lanes(box, rounds):
+    for size in (4, 40):
+        took = dispatch(box, "w", [box.model.script(say("Half of", finish="length"), silence()) for _ in range(size)])
+        title = f"{size} suspect lanes, dispatched in {took:.0f} ms"
+        table(box, title, "status w", "wait w", "collect w --print", "kill w", repeats=rounds)
+        table_row_with_reset(box, "resume w", lambda: discard_all_but(box, "w"), rounds)
+        discard_all_but(box, None)
 
 
-def many_waves(box):
-    box.run("dispatch", "seed", "a=hello", "b=hello", "c=hello", "d=hello", "--wait", "60")
-    for path in list(box.work.glob("seed-*")):
-        content = path.read_bytes()
-        for number in range(499):
-            write(box.work / path.name.replace("seed", f"w{number}"), content.replace(b'"seed"', b'"w%d"' % number))
-    table(box, "500 waves of 4 lanes", "status", "status --line", "status w7")
+def discard_all_but(box, spared):
+    for wave in {path.name.removesuffix("-manifest.json") for path in box.work.glob("*-manifest.json")} - {spared}:
+        box.run("kill", wave)
+        box.run("release", wave, "--force")
 
 
-def stream(box, title, steps, sizes):
+def unapply_files(box):
+    box.git("reset", "-q", "--hard")
+    box.git("clean", "-qfd")
+
+
+def changes(box, rounds):
+    commit_files(box, 2000)
+    for size in (3, 30):
+        edits = [f"echo more | tee -a d{number}/f[0-4].txt > d{number}/new.txt" for number in range(size)]
+        dispatch(box, "w", [box.model.script(bash(edit), say("ok")) for edit in edits], "--worktree", "--tools", "bash")
+        table(box, f"{size} changes of 6 files among 2,000", "collect w", "status", repeats=rounds)
+        refs = box.git("for-each-ref", "--format=update %(refname) %(objectname)", "refs/pmd")
+
+        def unapply(refs=refs):
+            assert len(box.git("status", "--porcelain").splitlines()) == 6 * refs.count("/result")
+            unapply_files(box)
+            box.git("update-ref", "--stdin", stdin=refs)
+
+        table_row_with_reset(box, "apply w", unapply, rounds)
+        box.run("apply", "w")
+        row("release --all", [timed(box, [*box.command, "release", "--all"])])
+        assert not box.files()
+        unapply_files(box)
+
+
+def old_waves(box, rounds):
+    box.run("dispatch", "seed", "a=hello", "b=hello", "--wait", "60")
+    seed = {path.name: path.read_bytes() for path in box.work.glob("seed[-.]*")}
+    box.run("release", "seed")
+    commit_files(box, 10)
+
+    def restore():
+        assert not box.files()
+        for name, content in seed.items():
+            for number in range(size):
+                (box.work / name.replace("seed", f"w{number}")).write_bytes(
+                    content.replace(b'"seed"', b'"w%d"' % number)
+                )
+
+    for size in (50, 500, 5000):
+        restore()
+        repeats = 1 if size == 5000 else rounds
+        table(box, f"{size} old waves of 2 lanes", "status", "status --line", "status w7", repeats=repeats)
+        if size == 5000:
+            one_more_wave(box)
+        row("release --all", [timed(box, [*box.command, "release", "--all"])])
+        if size < 5000:
+            restore()
+            row("release --all --json", [timed(box, [*box.command, "release", "--all", "--json"])])
+
+
+def one_more_wave(box):
+    scripts = [box.model.script(bash("echo text > new.txt"), say("ok")), box.model.script(fail(401))]
+    print(f"  {'dispatch --worktree':24}{dispatch(box, 'new', scripts, '--worktree', '--tools', 'bash'):8.0f} ms")
+    for words in ("collect new", "apply new", "resume new --json"):
+        row(words, [timed(box, [*box.command, *words.split()])])
+    for path in box.work.glob("new*-manifest.json"):
+        box.run("kill", wave := path.name.removesuffix("-manifest.json"))
+        box.run("release", wave, "--force")
+
+
+def stream(box, title, steps, rounds):
     box.dispatch(*steps)
     box.ended()
     path = box.work / "w-a.events.jsonl"
     data = path.read_bytes()
     first, last = data.index(b'{"type":"turn_start"}', data.index(b'"turn_end"')), data.rindex(b'{"type":"turn_start"}')
-    for size in sizes:
+    for size, commands, repeats in ((10**8, ["collect w --print", "log w a"], rounds), (10**9, [], 1)):
         with path.open("wb") as file:
             file.writelines([data[:first], *[data[first:last]] * (size // (last - first)), data[last:]])
             os.fsync(file.fileno())
-        table(
-            box, f"{title}, {path.stat().st_size / 1e6:.0f} MB", "status w", "collect w --print", "log w a", repeats=3
-        )
-        node = timed(box, ["node", "--input-type=module", "-e", NODE_SCAN, path], 3)[0]
-        status = timed(box, [*box.command, "status", "w"], 3)[0]
+        table(box, f"{title}, {path.stat().st_size / 1e6:.0f} MB", "status w", *commands, repeats=repeats)
+        node = timed(box, ["node", "--input-type=module", "-e", NODE_SCAN, path], repeats)[0]
+        status = timed(box, [*box.command, "status", "w"], repeats)[0]
         print(f"  Node parses every line in {node:.0f} ms: status is {node / status:.1f}x as fast")
 
 
-def tool_results(box):
+def tool_results(box, rounds):
     write(box.project / "code.py", (ROOT / "pmd.py").read_bytes()[20_000:68_000].decode(errors="ignore"))
-    stream(box, "tool results", [*[call("read", {"path": "code.py"}, "Reading.")] * 2, say("ok")], [10**8, 10**9])
+    stream(box, "tool results", [*[call("read", {"path": "code.py"}, "Reading.")] * 2, say("ok")], rounds)
 
 
-def deltas(box):
+def deltas(box, rounds):
     words = [word + " " for word in (ROOT / "LICENSE").read_text().split()] * 6
-    stream(box, "deltas", [*[call("ls", {}, *words)] * 2, say("ok")], [10**8, 10**9])
+    stream(box, "deltas", [*[call("ls", {}, *words)] * 2, say("ok")], rounds)
 
 
-def long_answer(box):
+def long_answer(box, rounds):
     box.settings(compaction={"enabled": False})
     box.dispatch(say(*['A line of "prose" for a long answer.\n' * 2700] * 100))
     box.ended()
-    table(box, "a 10 MB answer", "status w", "collect w --print", "log w a")
+    table(box, "a 10 MB answer", "status w", "collect w --print", "log w a", repeats=rounds)
 
 
-def main():
-    for part in (live_lanes, wake_up, guard_cost, many_lanes, many_waves, tool_results, deltas, long_answer):
-        with tempfile.TemporaryDirectory(prefix="pmd-") as folder:
-            box = Sandbox(folder)
-            try:
-                part(box)
-            finally:
-                box.close()
+def part(*jobs):
+    def main(rounds=3):
+        for job in jobs:
+            with sandboxes([job]) as boxes:
+                install(boxes[job])
+                job(boxes[job], rounds)
+        print()
+
+    return main
+
+
+PARTS = {
+    "live": part(live_lanes, wake_up),
+    "resume": part(suspect_lanes),
+    "apply": part(changes),
+    "waves": part(old_waves),
+    "streams": part(tool_results, deltas, long_answer),
+}
