@@ -103,12 +103,12 @@ test("the cost limit leaves out what the history cost", async (t) => {
 });
 
 test("the budget counts other lanes' costs, and each of its own once", async (t) => {
-  const { did, notes, spent, turn } = await boot(t, { budget: 4 });
+  const { did, notes, spent, turn } = await boot(t, { budget: 3 });
   await turn({ cost: 1 });
   await turn({ cost: 1 });
   assert.deepEqual(did, []);
-  writeFileSync(spent, `${readFileSync(spent)}1\n`);
-  await turn({ cost: 1 });
+  writeFileSync(spent, `${readFileSync(spent)}0.5\n`);
+  await turn({ cost: 0.5 });
   assert.deepEqual([did, notes.limit], [["ask"], "cost_limit"]);
 });
 
@@ -172,7 +172,8 @@ test("a fault in the guard ends pi", async (t) => {
   assert.deepEqual(did, ["exit 1"]);
 });
 
-for (const [refused, settings] of Object.entries({ tool: { tools: [["reed", "^reed$"]] }, model: { model: "lab/code" } })) {
+const UNKNOWN = { tool: { tools: [["reed", "^reed$"]] }, model: { model: "lab/code" } };
+for (const [refused, settings] of Object.entries(UNKNOWN)) {
   test(`an unknown ${refused} keeps the brief from the model`, async (t) => {
     const { notes, reply } = await boot(t, settings);
     assert.deepEqual([notes.refused, notes.armed, reply], [refused, undefined, { action: "handled" }]);
