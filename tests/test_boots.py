@@ -72,7 +72,7 @@ def test_a_boot_that_failed_leaves_nothing_to_the_next(each_pi):
 @pytest.mark.parametrize(("name", "outcome"), [("settings", "configuration_error"), ("trust", "process_error")])
 def test_a_lock_that_stays_fails_the_lane_with_the_remedy(box, name, outcome):
     hold(box.agent / f"{name}.json.lock")
-    box.patch_pmd("pmd.REBOOT_PAUSES = [0]")
+    box.patch_pmd("pmd.REBOOT_PAUSES = [0, 0]")
     script = box.dispatch()
     lane = box.ended()
     assert (lane["outcome"], script.requests, boots(box)) == (outcome, [], 2)
@@ -81,7 +81,7 @@ def test_a_lock_that_stays_fails_the_lane_with_the_remedy(box, name, outcome):
 
 def test_a_lane_can_be_killed_between_boots(box):
     hold(box.agent / "settings.json.lock")
-    box.patch_pmd("pmd.REBOOT_PAUSES = [900, 900]")
+    box.patch_pmd("pmd.REBOOT_PAUSES = [0, 900]")
     box.dispatch()
     _, pi = box.pids()
     until(lambda: not ps_field(pi, "stat"))

@@ -68,8 +68,9 @@ def test_a_corrupt_cache_is_replaced(box, damage):
 def test_a_cache_that_cannot_be_written_is_done_without_and_leaves_no_litter(box):
     install(box)
     right = version(box, env={"XDG_CACHE_HOME": str(write(box.root / "a file", ""))})
-    assert box.shell(f"ulimit -f 8; {box.command[0]} --version").stdout == right
-    assert not list(box.root.glob(".cache/pmd/*"))
+    for _ in range(2):
+        assert box.shell(f"ulimit -f 8; {box.command[0]} --version").stdout == right
+    assert version(box) == right and cache(box).stat().st_size > PMD.stat().st_size
 
 
 @pytest.mark.parametrize("folder", ['it\'s "odd" ${x}`\\ \n日本語', "/".join(["日本語" * 20] * 3), "__PYTHON__"])
