@@ -145,12 +145,13 @@ def test_a_supervisor_killed_during_the_boot_leaves_no_pi(box):
 
 
 def test_a_dispatcher_that_stalls_does_not_hold_its_lanes(box):
-    box.patch_pmd("import os; pmd.report = lambda *_: os.kill(os.getpid(), __import__('signal').SIGSTOP)")
+    box.patch_pmd("import os, signal; pmd.Request.answer = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)")
     script = box.model.script(silence())
     dispatcher = box.start("dispatch", "w", f"a={script.brief}")
     until(lambda: script.requests)
+    until(lambda: ps_field(dispatcher.pid, "stat").startswith("T"))
     os.kill(dispatcher.pid, signal.SIGCONT)
-    assert dispatcher.wait() == 0
+    assert dispatcher.wait(60) == 0
 
 
 @pytest.mark.parametrize("statement", ["pmd.GONE = 1", "pmd.main, pmd.GONE = 1, 2", "setattr(pmd, 'GONE', 1)"])
