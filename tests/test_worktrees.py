@@ -320,13 +320,16 @@ def test_a_pi_and_a_node_that_live_in_the_checkout_are_still_found(repo):
     assert Path(got["node"].strip()).samefile(node()) and got["other"] == ""
 
 
-@pytest.mark.parametrize("place", ["project/.venv", "venvs/calc"])
-def test_a_lane_never_imports_the_users_code_through_an_editable_install(repo, place):
+@pytest.mark.parametrize(("place", "by_pip"), [("project/.venv", True), ("venvs/calc", True), ("venvs/calc", False)])
+def test_a_lane_never_imports_the_users_code_through_an_editable_install(repo, place, by_pip):
     ignore(repo, ".venv/", "__pycache__/")
     commit(repo, {"src/calc.py": "def add(a, b): return a + b\n"})
     venv = repo.root / place
     repo.call([sys.executable, "-m", "venv", "--without-pip", venv])
-    write(next(venv.glob("lib/*/site-packages")) / "calc.pth", f"{repo.project}/src\n")
+    packages = next(venv.glob("lib/*/site-packages"))
+    write(packages / "calc.pth", f"{repo.project}/src\n")
+    if by_pip:  # `setup.py develop` leaves no such file
+        write(packages / "calc-1.dist-info/direct_url.json", {"url": repo.project.as_uri()})
     active = {"VIRTUAL_ENV": str(venv), "PATH": f"{venv}/bin{os.pathsep}{repo.env['PATH']}"}
     test = "python3 -c 'import calc; assert calc.add(1, 2) == 3'"
     breaks = "echo 'def add(a, b): return 0' > src/calc.py"
