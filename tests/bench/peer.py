@@ -94,6 +94,8 @@ def one_run(box, contender, size):
     time.sleep(SETTLE)
     answer.set()
     until(lambda: len(parent.requests) > len(calls))
+    # pi-subagents goes on sending notices after bg_wait has returned, and the answers are in the last.
+    until(lambda: contender is with_floor or parent.transcript().count("pong") >= size)
     session.close()
     until(lambda: not box.processes())
     messages = parent.requests[-1]["messages"][2:]
