@@ -12,10 +12,10 @@ supervisor, forked from the dispatcher, and a guard, which is an extension insid
 Invariants:
 - Files are the protocol. State is derived on each call; a record only gains facts that cannot be derived later.
 - A lock is the witness of life, and only the holder of a lane's lock signals the lane's processes.
-- Readers wait for the manifest's lock only while a wave's files are being created or deleted.
+- Readers wait for the manifest's lock only while a wave is being started, or its files deleted.
 - A lane's result is a commit. Nothing but `apply` changes a file of the user's checkout.
 - A manifest may be forged: it cannot choose a command to run, a file to read or a folder to delete.
-- Only `main` turns an error into an exit code.
+- A refusal is raised, never printed where it is found. Only a command or `main` turns it into an exit code.
 
 Sections, each using only those above it. Up to Reports they only decide; the rest touch the system.
     Vocabulary     errors, file suffixes and records
@@ -25,7 +25,7 @@ Sections, each using only those above it. Up to Reports they only decide; the re
     Reports        text, JSON, checkpoints and transcripts
     Files          manifests, records, and the user's configs and briefs
     Processes      locks, turns, ps and the sweep
-    Worktrees      all that uses git: making, sealing, applying and removing
+    Worktrees      git: making a worktree, sealing and applying its result, and removing it
     Supervisor     a lane's steps, and following them from outside
     Dispatching    checking a wave, and starting it
     Results        collecting and releasing
@@ -37,6 +37,11 @@ Modules that `status` does not need are imported where they are used: start-up i
 
 from __future__ import annotations
 
+import sys
+
+if sys.version_info < (3, 9):  # noqa: UP036
+    sys.exit("pmd needs Python 3.9 or newer.")
+
 import argparse
 import fcntl
 import io
@@ -46,7 +51,6 @@ import re
 import select
 import shlex
 import signal
-import sys
 import time
 from bisect import bisect
 from collections import Counter, deque
@@ -55,9 +59,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from itertools import accumulate, chain, groupby, islice
 from typing import Any, NamedTuple, NoReturn, TextIO
-
-if sys.version_info < (3, 9):  # noqa: UP036
-    sys.exit("pmd needs Python 3.9 or newer.")
 
 __version__ = "0.2.0"
 
@@ -159,6 +160,10 @@ class Lane(NamedTuple):
         return self.stem + suffix
 
     @property
+    def is_plain(self) -> bool:
+        return not (self.tree or self.prepare)
+
+    @property
     def origin(self) -> str:
         """The lane's folder, or its counterpart in the user's checkout."""
         return self.tree.repo + self.cwd.removeprefix(self.tree.path) if self.tree else self.cwd
@@ -192,7 +197,7 @@ class Wave(NamedTuple):
         return lane._replace(wave=self.slug, stem=self.file(f"-{lane.name}"), mark=f"{self.id}-{lane.name}")
 
     def spawns_at_once(self, lane: Lane) -> bool:
-        return not (lane.tree or lane.prepare) and lane in self.lanes[: self.jobs]
+        return lane.is_plain and lane in self.lanes[: self.jobs]
 
 
 class Record(NamedTuple):
@@ -443,7 +448,10 @@ export default function (pi) {
     context = ctx;
     delete process.env.PMD_GUARD;
     history = ctx.sessionManager.getEntries().length;
-    const { startedAt } = JSON.parse(read(lane.record).match(/^.*"startedAt":.*$/gm).at(-1));
+    // pi also gets here when its supervisor dies before it has given the lane its turn.
+    const steps = read(lane.record).match(/^\{"step".*/gm);
+    const { step, startedAt } = JSON.parse(steps.at(-1));
+    if (step !== "pi") return { action: "handled" };
     deadline = 1000 * (startedAt + lane.deadlineSec);
     const refused = await refusal(pi, ctx);
     note(refused ?? { armed: true, thinking: pi.getThinkingLevel() });
@@ -598,9 +606,9 @@ brief can point to a SKILL.md). A brief is text, @file or @- (stdin). Names are 
 ```sh
 # Survey with read-only lanes. --wait prints the answers, or returns after 300 s with the next command.
 pmd dispatch survey api='Map the API' db=@brief.md --wait
-# Change things, each in its own worktree. --prepare installs dependencies there; --check must pass.
+# Change things, each in its own copy of the tracked files as they stand. --prepare installs there; --check must pass.
 pmd dispatch fix a='...' b='...' --tools read,edit,write,bash --worktree --prepare 'npm ci' --check 'npm test' --wait
-pmd apply fix    # merges the completed lanes into the checkout, or only those named: pmd apply fix a
+pmd apply fix    # merges the completed lanes as unstaged edits, or only those named: pmd apply fix a
 # Review a lane's change before you apply it.
 pmd dispatch review a='Review the change in .pi/work/fix-a.patch' --wait
 # Follow up with a lane's history and worktree. Give its tools again.
@@ -608,10 +616,11 @@ pmd dispatch more a='Now add tests' --from fix/a --tools read,edit,write,bash --
 # Fork this conversation.
 pmd dispatch fork a='Try the other approach' --from "$PI_SESSION_FILE" --model inherit --wait
 # Many lanes, 4 at a time, for $5 in all.
-lanes=(); for f in src/*.js; do lanes+=("l${#lanes[@]}=Migrate $f"); done
+lanes=(); for f in src/*.js; do lanes+=("$(basename "$f" .js)=Migrate $f"); done
 pmd dispatch migrate "${lanes[@]}" --tools read,edit --worktree --jobs 4 --budget 5 --wait
-# Flags apply to all lanes. A spec gives each its own, such as a model from `pi --list-models`.
-pmd dispatch --spec - --wait <<<'{"wave": "best", "lanes": [{"name": "a", "brief": "...", "model": "provider/model"}]}'
+# Flags apply to all lanes. A spec gives each its own model (see `pi --list-models`), tools, check or cwd.
+pmd dispatch --spec - --tools read,edit --worktree --wait \\
+  <<<'{"wave": "best", "lanes": [{"name": "a", "brief": "...", "model": "provider/model"}]}'
 ```
 
 - Grant the fewest tools; the default is read,grep,find,ls. Bound lanes with `--deadline 10m`, `--max-turns N` or
@@ -1179,7 +1188,7 @@ def misconfiguration(status: Status) -> str:
 
 
 def verdict(status: Status) -> tuple[str, str | None, str | None, str | None]:
-    """A lane's state, cause and outcome, and why it is suspect."""
+    """A lane's state, cause and outcome, and why it is suspect. A whole answer outranks how pi ended."""
     lane, progress, record = status[:3]
     limits = {
         "timeout": f"stopped short of its deadline of {lane.deadline_sec} s",
@@ -1193,7 +1202,7 @@ def verdict(status: Status) -> tuple[str, str | None, str | None, str | None]:
         return "running" if progress.started else "starting", None, None, one_line(progress.error, 500) or None
     if progress.answered and limit:
         return "settled", None, limit, limits.get(limit)
-    if progress.answered and record.step and record.unsealed_since:
+    if progress.answered and record.step and record.unsealed_since:  # format 1 has no steps, and seals on demand
         return "failed", "crashed", "process_error", f"its result is not sealed: {record.fault or 'collect seals it'}"
     if progress.answered and (record.checked or not lane.check):
         return "settled", None, "completed", None
@@ -1431,7 +1440,8 @@ def result_lines(result: Collected, wide: bool, mixed: bool) -> Iterator[str | t
     summary = re.sub(r", (\d+) \w+\((.)\)", r" \2\1", summary.replace(" changed", ""))
     detail = (status.error or activity(status)) if wide else remarks(status)
     place = nearby(artifact) if artifact and not wide else None
-    facts = [status.outcome, status.progress.model if mixed else "", place, summary, *notes, detail]
+    passed = "check passed" if status.record.checked and not wide else ""
+    facts = [status.outcome, passed, status.progress.model if mixed else "", place, summary, *notes, detail]
     yield f"== {status.lane.name}: " + " · ".join(dict.fromkeys(filter(None, facts)))
     log = command("log", status.lane.wave, status.lane.name)
     if earlier and not (wide and status.suspect):
@@ -1454,6 +1464,9 @@ def next_steps(wave: Wave, results: Sequence[Collected]) -> Iterator[str]:
         more = f", .patch; worktrees: {listing(sorted(patterns))}" if trees else ""
         yield f"Files: {nearby(wave.file('-LANE.md'))}{more}"
     if ready := [each.status for each in results if each.change and each.change.unapplied and not each.status.suspect]:
+        changed = (re.findall(r"(?m)^ (.+?) +\| ", each.change.diffstat) for each in results if each.change)
+        if shared := [name for name, lanes in Counter(chain(*changed)).items() if lanes > 1]:
+            yield f"Several lanes change {listing(shared, 3)}; to take only one, name it after the wave."
         yield on("apply", ready)
     if suspects := [each.status for each in results if each.status.suspect and not each.status.alive]:
         crowded = len(wave.lanes) > 1 and any(re.search(r"(?i)\b429\b|rate.?limit", s.error or "") for s in suspects)
@@ -1970,6 +1983,7 @@ def within(seconds: float, block: Callable[[], object]) -> bool:
     """Whether a call that sleeps on a lock gets it in time."""
 
     def expire(*_: object) -> None:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         raise TimeoutError
 
     signal.signal(signal.SIGALRM, expire)
@@ -2088,9 +2102,11 @@ def sweep(lane: Lane, patience: float, is_root: Callable[[int, Kin], bool], warn
 
 def become_subreaper() -> bool:
     """On Linux, become the parent of every orphan below this process."""
-    import ctypes
+    with suppress(ImportError):  # Python can be built without it
+        import ctypes
 
-    return LINUX and not ctypes.CDLL(None).prctl(36, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        return LINUX and not ctypes.CDLL(None).prctl(36, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    return False
 
 
 def pid_space() -> str:
@@ -2149,7 +2165,8 @@ class Git(NamedTuple):
         argv = ["git", "-C", self.folder, *chain(*(("-c", setting) for setting in GIT_SETTINGS.split())), verb, *words]
         argv += [] if feed is None else ["-z", "--stdin"]
         code, output, complaint = run(argv, environment, feed=os.fsencode("".join(each + "\0" for each in feed or ())))
-        if code not in (0, ok) or "could not open directory" in complaint:
+        unread = self.repo not in (None, self.folder) and "could not open directory" in complaint  # it may hold work
+        if code not in (0, ok) or unread:
             raise Refusal(f"git failed in {nearby(self.folder)}: {one_line(complaint, 300) or f'exit {code}'}")
         return os.fsdecode(output)
 
@@ -2197,6 +2214,11 @@ class Git(NamedTuple):
         self("-c", "core.sparseCheckout=false", "add", "-u")
         if new_files:
             self("update-index", "--add", "--replace", feed=new_files)
+        return self.line("write-tree")
+
+    def take(self, tree: str, names: Sequence[str]) -> str:
+        """The index as a tree, with these files as another tree has them."""
+        self("--literal-pathspecs", "reset", "-q", "--no-refresh", tree, "--", *names)
         return self.line("write-tree")
 
     def merge(self, base: str, ours: str, theirs: str, name: str) -> tuple[str, list[str]]:
@@ -2248,7 +2270,7 @@ def lacking(repo: str) -> str:
         names = Git(repo).names(*others)
     names = [name for name in dict.fromkeys(names) if "/" not in name[:-1] or not re.search(CACHES, name)]
     names.sort(key=lambda name: name[:-1].count("/"))
-    remedy = "Install with --prepare, name ignored files in .worktreeinclude, or git add"
+    remedy = "If lanes need them, use --prepare to install, .worktreeinclude to copy, or git add"
     return f"Left out of the worktrees: {listing(names, 20)}. {remedy}." if names else ""
 
 
@@ -2289,9 +2311,14 @@ class Stage:
 
         for entry in filter(None, map(parse_line, reversed(read_own(self.journal).splitlines()))):
             path, old, new = self.paths(entry["name"])
-            if is_direct(path) and entry["landed"] == self.fingerprint(path):
-                with suppress(FileNotFoundError):  # the user has deleted the stage
-                    os.renames(*(path, new) if entry["change"] == "A" else (old, path))
+            as_landed = is_direct(path) and entry["landed"] == self.fingerprint(path)
+            with suppress(OSError):  # the user has deleted the stage, or a folder holds other files
+                if entry["change"] == "A" and as_landed:
+                    os.renames(path, new)
+                elif entry["change"] == "A":
+                    os.removedirs(os.path.dirname(path))
+                elif as_landed or (entry["change"] == "D" and not os.path.isfile(path)):  # it may be the only copy
+                    os.renames(old, path if as_landed else f"{path}~pmd")
         remove(self.journal)
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -2373,7 +2400,7 @@ class Worktree:
 
         own, common = self.git("rev-parse", "--path-format=absolute", "--git-dir", "--git-common-dir").splitlines()
         os.makedirs(f"{self.path}/.git/objects/info")
-        os.mkdir(f"{self.path}/.git/refs")
+        os.makedirs(f"{self.path}/.git/refs/heads")
         copies = {name: f"{common}/{name}" for name in ("info", "shallow", "hooks", "git-crypt")}
         copies |= {"info/sparse-checkout": f"{own}/info/sparse-checkout", "index": self.index}
         for name, source in copies.items():
@@ -2382,7 +2409,8 @@ class Worktree:
         values = (f"{common}/lfs", f"{common}/config", f"{own}/config.worktree", "sha256" if head[40:] else "sha1")
         config = OWN_CONFIG.format(*(json.dumps(value, ensure_ascii=False) for value in values))
         refs = self.git("for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/remotes", "refs/tags")
-        files = {"HEAD": head, "config": config, "packed-refs": refs, "objects/info/alternates": f"{common}/objects\n"}
+        files = {"config": config, "packed-refs": refs, "objects/info/alternates": f"{common}/objects\n"}
+        files |= {"HEAD": f"ref: refs/heads/{self.lane.mark}\n", f"refs/heads/{self.lane.mark}": head + "\n"}
         for name, text in files.items():
             create(f"{self.path}/.git/{name}", [os.fsencode(text)])
 
@@ -2411,14 +2439,26 @@ class Worktree:
                 os.symlink(os.path.realpath(source), copy)
         return bool(pairs)
 
-    def is_work(self, name: str) -> bool:
-        """Whether a new file can be in a result: it is in no nested repository, and is no link to dependencies."""
-        path, target = f"{self.path}/{name}", os.path.realpath(f"{self.path}/{name}")
-        if ".git" in name.split("/") or any(os.path.lexists(f"{self.path}/{each}/.git") for each in parents(name)):
+    def is_borrowed(self, name: str) -> bool:
+        """Whether a file is a link to dependencies, or into the checkout."""
+        if not os.path.islink(path := f"{self.path}/{name}"):
             return False
-        if os.path.islink(path):
-            return not (is_inside(target, self.repo) or re.search(CACHES, name) or re.search(CACHES, target))
-        return os.path.isfile(path)
+        target = os.path.realpath(path)
+        return is_inside(target, self.repo) or bool(re.search(CACHES, name) or re.search(CACHES, target))
+
+    def is_work(self, name: str) -> bool:
+        """Whether a new file can be in a result. One in a nested repository cannot."""
+        path = f"{self.path}/{name}"
+        nested = ".git" in name.split("/") or any(os.path.lexists(f"{self.path}/{each}/.git") for each in parents(name))
+        return not nested and not self.is_borrowed(name) and (os.path.islink(path) or os.path.isfile(path))
+
+    def set_aside(self, start: str) -> list[str]:
+        """The refs of a stash, and of commits that the folder no longer shows. The user's branches are packed."""
+        with suppress(Refusal):  # the lane may have broken its repository
+            unmerged = ("--no-merged=HEAD", f"--no-merged={start}", "refs/stash", "refs/heads")
+            refs = Git(self.path, self.path)("for-each-ref", "--format=.git/%(refname)", *unmerged).split()
+            return [name for name in refs if os.path.exists(f"{self.path}/{name}")]
+        return []
 
     def survey(self, seen: str, since: float, written: Iterable[str] = ()) -> tuple[str, list[str]]:
         """A git tree of the folder as it stands, and the files outside that tree that have changed since a time."""
@@ -2426,6 +2466,10 @@ class Worktree:
             git("read-tree", "--reset", seen)
             new = git.names("ls-files", "--others", "--exclude-standard", *PI_INSTALLS)
             tree, made = git.snapshot(list(filter(self.is_work, {*new, *written}))), []
+            if linked := [
+                name for name in git.changes(seen, tree) if any(map(self.is_borrowed, [name, *parents(name)]))
+            ]:
+                tree = git.take(seen, linked)
             submodules = re.findall("\x00160000 [^\t]+\t([^\0]+)", "\0" + git("ls-files", "-z", "--stage"))
             for entry in git.names("ls-files", "--others", "--directory") + submodules:
                 files = list(islice(changed_files(f"{self.path}/{entry.rstrip('/')}", since), 4))
@@ -2452,16 +2496,12 @@ class Worktree:
         """Take what has changed in the folder as the lane's work, and commit that as its result."""
         git, lane, record = self.git, self.lane, read_record(self.lane)
         seen, made = self.survey(record.seen, record.unsealed_since or NEVER, self.written())
-        with suppress(Refusal):  # a stash, or a commit on another branch; the user's branches are packed
-            unmerged = ("for-each-ref", "--format=.git/%(refname)", "--no-merged=HEAD", "refs/stash", "refs/heads")
-            aside = Git(self.path, self.path)(*unmerged)
-            made += (name for name in aside.split() if os.path.exists(f"{self.path}/{name}"))
+        made += self.set_aside(record.start)
         work, conflicts = git.merge(record.seen, git.tree_of(record.result or record.start), seen, lane.name)
         if conflicts:  # with what --prepare wrote, so the lane's file is taken whole
             with git.scratch() as scratch:
                 scratch("read-tree", work)
-                scratch("--literal-pathspecs", "reset", "-q", seen, "--", *conflicts)
-                work = scratch.line("write-tree")
+                work = scratch.take(seen, conflicts)
         result = git.commit(work, record.start, f"{lane.wave}/{lane.name}")
         git.set_refs({self.ref("result"): result, self.ref("seen"): git.commit(seen)})
         if not note(lane, result=result, seen=seen, made=sorted({*record.made, *made})[:1000], unsealed_since=0):
@@ -2543,7 +2583,7 @@ class Worktree:
             if merged != ours and (obstacles := stage.swap(git, ours, merged)):
                 return {"conflicts": obstacles, "blocked": obstacles}
         self.record_applied(result)
-        return given({"applied": True, "conflicts": conflicts or None})
+        return given({"applied": True, "conflicts": conflicts or None, "idle": merged == ours or None})
 
     def record_applied(self, result: str) -> None:
         """Move the base of every lane that shares some of these commits."""
@@ -2562,7 +2602,8 @@ class Worktree:
             seen, made = self.survey(record.seen, record.ended_at or NEVER)
             if edited := list(self.git.changes(record.seen, seen)):
                 yield f"{self.path} was edited after its lane ended; move out or undo what changed: {listing(edited)}"
-            if made := sorted(each for each in {*record.made, *made} if os.path.lexists(f"{self.path}/{each}")):
+            made += [*record.made, *self.set_aside(record.start)]
+            if made := sorted(each for each in set(made) if os.path.lexists(f"{self.path}/{each}")):
                 yield f"lane {name} made files that no result holds; move them from {self.path}: {listing(made, 40)}"
 
     def remove(self) -> None:
@@ -2626,15 +2667,21 @@ MAX_LOG = 1 << 20  # bytes of stderr, or of a command's output, beyond which onl
 HEAD_START = 0.03  # for the caller to take in a dispatch's result before booting lanes fill every core
 # A booting pi waits only 0.2 s for the locks on its settings, which a starved pi can hold for longer.
 BOOTS_AT_ONCE = 4 * (os.cpu_count() or 1)
+LONGEST_BOOT = 30  # that holds up the next one
 MOST_STANDBYS = 4  # pis that are booted ahead of their turn
 LOCKED_OUT = rb"settings\.json: Lock file is already being held|code: 'ELOCKED'"
 REBOOT_PAUSES = (0, 0.25, 0.5, 1, 2, 4, 8)  # together they outlast a stale lock, which pi breaks after 10 s
+EDITABLES = ("*.pth", "__editable__*", "*.dist-info/direct_url.json")
 # A spawned pi waits here for a line, and so has its pid before it has its turn to boot.
 GATE = ("sh", "-c", 'read -r _ && exec "$@"', "sh")
 
 
 def login_lock() -> str:
     return os.path.realpath(f"{agent_dir()}/auth.json") + ".lock"
+
+
+def refresh_time() -> float:
+    return LONGEST_REFRESH if os.path.exists(login_lock()) else 0
 
 
 def is_spent(wave: Wave) -> bool:
@@ -2652,20 +2699,21 @@ def lane_environment(lane: Lane) -> Json:
 def moved_environment(tree: Tree) -> Json:
     """The caller's environment, in which every way into the checkout leads to the worktree instead."""
     import glob
-    from urllib.parse import unquote
 
     def move(entry: str) -> str:
         real = os.path.realpath(entry) if entry.startswith("/") else ""
         moved = (new + real.removeprefix(old) for old, new in moves.items() if is_inside(real, old))
-        return next(moved, re.sub(re.escape(tree.repo) + r"(?![^/\s\"'])", lambda _: tree.path, entry))
+        return next(moved, re.sub(mention, lambda found: f"{found[1]!s}{tree.path}", entry))
 
-    moves = {tree.repo: tree.path}
-    for venv in filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX"))):  # one elsewhere may import it
-        installs = glob.glob(f"{glob.escape(os.path.realpath(venv))}/lib/*/site-packages/*.dist-info/direct_url.json")
-        if any(is_inside(unquote(text_at(parse_line(read_own(path)), "url"))[7:], tree.repo) for path in installs):
-            moves[os.path.realpath(venv)] = f"{tree.path}/.venv"
+    moves, mention = {tree.repo: tree.path}, r"""(^|[\s="',;]|file://|-[IL])""" + re.escape(tree.repo) + r"(?![\w.-])"
+    for venv in map(os.path.realpath, filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX")))):
+        site = f"{glob.escape(venv)}/lib/*/site-packages"  # wherever it is, an editable install imports the checkout
+        installs = map(os.path.realpath, chain(*(glob.glob(f"{site}/{name}") for name in EDITABLES)))
+        if any(os.fsencode(tree.repo) in read_own(path) for path in installs):
+            moves[venv] = f"{tree.path}/.venv"
     inherited = {name: value for name, value in os.environ.items() if name not in GIT_POINTERS}
-    moved = {name: ":".join(map(move, value.split(":"))) for name, value in inherited.items() if name[:3] != "PI_"}
+    lists = {name: re.split(":(?!//)", value) for name, value in inherited.items() if not name.startswith("PI_")}
+    moved = {name: ":".join(map(move, entries)) for name, entries in lists.items()}
     if (node := which("node")) and move(os.path.dirname(node)) != os.path.dirname(node):  # pi needs it, and only it
         with suppress(FileExistsError):
             os.makedirs(links := f"{tree.path}/.git/pmd-bin")
@@ -2769,34 +2817,38 @@ class Supervisor:
             signal.signal(number, lambda *_: setattr(self, "cancelled", True))
 
     def run(self, ready: int, head_start: float) -> None:
-        wave, lane, is_plain = self.wave, self.lane, not (self.lane.tree or self.lane.prepare)
         with self.stopping():
-            for queue in (STANDBY, WORK, BOOT) if is_plain else (STANDBY, WORK):
+            # A lane with steps before pi lines up for its boot later, or it would hold up those behind it.
+            for queue in (STANDBY, WORK, BOOT) if self.lane.is_plain else (STANDBY, WORK):
                 self.turns.join(queue)
-            if wave.spawns_at_once(lane):
+            if self.wave.spawns_at_once(self.lane):
                 self.spawn_pi()
         os.close(ready)
         with self.stopping():
             self.await_turn(STANDBY, self.jobs + min(self.jobs, MOST_STANDBYS))
             time.sleep(head_start)
             self.reaps_all = become_subreaper()
-            if not is_plain:
-                self.await_turn(WORK, self.jobs)
-                self.call("worktree", Worktree.make)
-            if lane.prepare:
-                self.run_command("prepare", lane.prepare)
-                self.call("seal", Worktree.overlook)
-            with self.stopping():
-                self.run_pi()
-            self.call("seal", Worktree.seal)
-            if lane.check and self.progress.answered and not self.progress.limit:
-                self.run_command("check", lane.check, read_progress(lane, verbatim=True).answer)
-                self.note(checked=True)
+            self.take_steps()
         leftovers = self.sweep()
         with self.stopping():
-            if self.step in ("prepare", "check"):
+            if self.step in ("prepare", "check"):  # after the sweep, as their background jobs may have written too
                 self.call("seal", Worktree.overlook)
-        close_lane(wave, lane, self.progress, leftovers)
+        close_lane(self.wave, self.lane, self.progress, leftovers)
+
+    def take_steps(self) -> None:
+        lane = self.lane
+        if not lane.is_plain:  # a plain lane boots first, and waits for this turn then
+            self.await_turn(WORK, self.jobs)
+        self.call("worktree", Worktree.make)
+        if lane.prepare:
+            self.run_command("prepare", lane.prepare)
+            self.call("seal", Worktree.overlook)
+        with self.stopping():
+            self.run_pi()
+        self.call("seal", Worktree.seal)
+        if lane.check and self.progress.answered and not self.progress.limit:
+            self.run_command("check", lane.check, read_progress(lane, verbatim=True).answer)
+            self.note(checked=True)
 
     @contextmanager
     def stopping(self) -> Iterator[None]:
@@ -2880,7 +2932,7 @@ class Supervisor:
             if not self.pipes:
                 self.spawn_pi()
             os.write(self.pipes["feed"], b"\n\n")  # one line opens the gate, and pi reads the other when it has booted
-            self.pipes["probe"] = self.pipes.pop("stdin")
+            self.pipes["probe"], self.boot_ends_at = self.pipes.pop("stdin"), time.monotonic() + LONGEST_BOOT
             self.note(lstart=start_time(self.process.pid))
             if not self.has_turn:
                 self.await_turn(WORK, self.jobs)
@@ -2929,7 +2981,7 @@ class Supervisor:
                     kill_at, self.stop = now + self.wave.kill_grace_ms / 1000, reason
                     self.note(stop=reason)
                     send(self.child, signal.SIGTERM)
-                elif now >= kill_at and now >= kill_at + LONGEST_REFRESH * os.path.exists(login_lock()):
+                elif now >= kill_at and now >= kill_at + refresh_time():
                     send(self.child, signal.SIGKILL)
             self.tick(TICK)
         for _ in range(64):  # all that a pipe can hold; a leftover might write to it for ever
@@ -2950,10 +3002,11 @@ class Supervisor:
             elif self.stop != "fault" and (fault := self.copy_events(chunk)):
                 self.stop = "fault"
                 self.note(stop="fault", fault=fault)
-        probe = self.pipes.get("probe")
-        if probe and (self.progress.started or not self.child or not select.select([probe], [], [], 0)[0]):
-            os.close(self.pipes.pop("probe"))
-            self.turns.leave(BOOT)
+        if probe := self.pipes.get("probe"):
+            booted = self.progress.started or not select.select([probe], [], [], 0)[0]
+            if booted or not self.child or time.monotonic() > self.boot_ends_at:
+                os.close(self.pipes.pop("probe"))
+                self.turns.leave(BOOT)
         with suppress(OSError):
             if os.path.getsize(log := self.path(OUTPUT if self.step in ("prepare", "check") else ERR)) > MAX_LOG:
                 tail = read_own(log, -BLOCK)
@@ -3057,12 +3110,14 @@ def adopt(wave: Wave, lane: Lane) -> None:
         return pid == record.pid and is_locked(lane.path(BRIEF)) and start_time(pid) == record.lstart
 
     # pi has had its one SIGTERM from the guard.
-    leftovers = sweep(lane, grace + LONGEST_REFRESH * os.path.exists(login_lock()), is_pi, warned=record.pid)
+    leftovers = sweep(lane, grace + refresh_time(), is_pi, warned=record.pid)
     if is_locked(lane.path(BRIEF), patience=grace + 1):
         return  # it is out of our sight, so its end is not ours to record
-    if lane.tree and record.step and record.unsealed_since:
-        with suppress(Refusal):  # collect tries again, and says why not
+    with suppress(Refusal):  # collect tries again, and says why not
+        if lane.tree and record.step and record.unsealed_since:
             Worktree(lane).seal()
+        elif lane.tree and record.step in ("prepare", "check") and not record.ended_at:
+            Worktree(lane).overlook()
     close_lane(wave, lane, Progress() if record.ended_at else read_progress(lane), leftovers)
 
 
@@ -3252,7 +3307,8 @@ def plan_order(entry: Json, wave: Wave, config: Config) -> Order:
 
 
 def free_name(slug: str, folder: str) -> str:
-    stem, names = re.sub(r"-\d{1,3}$", "", slug)[:58].rstrip("-"), list_folder(folder)
+    first, names = re.sub(r"-\d+$", "", slug), list_folder(folder)  # after w and w-2 comes w-3
+    stem = (first if first + MANIFEST in names else slug)[:58].rstrip("-")
     candidates = (f"{stem}-{number}" for number in range(2, 10**5))
     return next(each for each in candidates if not any(name.startswith((each + "-", each + ".")) for name in names))
 
@@ -3285,7 +3341,7 @@ def plan_orders(entries: list[Json], wave: Wave, config: Config, faults: Faults)
 
 
 def plan_wave(spec: Json, config: Config, faults: Faults) -> tuple[Wave, list[Order]]:
-    """Check everything, and create nothing."""
+    """Check everything, and create nothing of the wave."""
     slug, entries, pi_bin = spec.get("wave", ""), spec["lanes"], which(config.pi_bin) or ""
     if flag := next(filter(os.environ.get, CHILD_FLAGS), None):
         raise Refusal(f"a lane cannot start lanes ({flag} is set); do the work yourself")
@@ -3687,15 +3743,18 @@ def run_collect(request: Request, started: Wave | None = None) -> int:
 def start_wave(request: Request, spec: Json) -> int:
     wave, orders = plan_wave(spec, request.config, request.faults)
     (wave, records), lanes, lines = dispatch(wave, orders, staying="wait" in request.flags), [], []
+    pace = f", {wave.jobs} at a time" if wave.jobs else ""
     if "wait" in request.flags:
-        warn(f"{count(len(records), 'lane')} started, to run on if this call ends. Stop: {command('kill', wave.slug)}")
+        warn(
+            f"{count(len(records), 'lane')} started{pace}. Lanes outlive this call. Stop: {command('kill', wave.slug)}"
+        )
         return run_collect(request, wave)
     for lane, record in zip(wave.lanes, records):
         lanes.append(lane_json(lane, pid=record.pid, deadlineSec=lane.deadline_sec, **lane_paths(lane)))
         if not record.pid and wave.spawns_at_once(lane):
             lanes[-1]["spawnError"] = fault = record.fault or breakdown(Status(lane, Progress(), record))
             lines.append(f"{lane.name}: failed to spawn: {fault}")
-    last = f"{wave.slug}: {count(len(lanes) - len(lines), 'lane')} started. Next: {command('wait', wave.slug)}"
+    last = f"{wave.slug}: {count(len(lanes) - len(lines), 'lane')} started{pace}. Next: {command('wait', wave.slug)}"
     with suppress(OSError):  # the lanes run all the same
         request.answer({"wave": wave.slug, "manifestPath": wave.file(MANIFEST), "lanes": lanes}, [*lines, last])
     return SUSPECT if lines else DONE
@@ -3865,10 +3924,11 @@ def run_apply(request: Request) -> int:
                 dropped = status.outcome == "check_failed" and note(lane, passed_over=True)
                 fate = "; release drops its work unless you resume it first" if dropped else ""
                 lines.append(f"{lane.name}: left out, as it is {status.outcome or 'still running'}{fate}")
+                warn(lines[-1] if "json" in request.flags else "")
             else:
                 outcome = detached(partial(Worktree(lane).apply, "allowConflicts" in request.flags))
+                lines.append(f"{lane.name}: {'nothing to merge' if outcome.pop('idle', 0) else landing(lane, outcome)}")
                 outcomes.append({"name": lane.name, "applied": False} | outcome)
-                lines.append(f"{lane.name}: {landing(lane, outcome)}")
     lines.append(f"{wave.slug}: {sum(each['applied'] for each in outcomes)} of {count(len(followers), 'lane')} applied")
     request.answer({"wave": wave.slug, "lanes": outcomes}, lines)
     clean = outcomes and all(each["applied"] and "conflicts" not in each for each in outcomes)

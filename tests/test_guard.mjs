@@ -13,7 +13,7 @@ async function boot(t, settings = {}) {
   const folder = realpathSync(mkdtempSync("lane-"));
   const files = { err: `${folder}/err`, record: `${folder}/record`, spent: `${folder}/spent` };
   for (const path of Object.values(files)) writeFileSync(path, "");
-  writeFileSync(files.record, `{"startedAt":1}\n{"startedAt":${START}}\n`); // it waited for its turn
+  writeFileSync(files.record, `{"step":"turn","startedAt":1}\n{"step":"pi","startedAt":${START}}\n`);
   const lane = { tools: [], deadlineSec: 100, grace: 30_000, killGraceMs: 5000, supervisor: 1234, ...files };
   process.env.PMD_GUARD = JSON.stringify({ ...lane, loginLock: `${folder}/lock`, blocked: "Not run.", ...settings });
 
