@@ -53,12 +53,26 @@ import shlex
 import signal
 import time
 from bisect import bisect
-from collections import Counter, deque
+from collections import Counter, deque, namedtuple
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from itertools import accumulate, chain, groupby, islice
-from typing import Any, NamedTuple, NoReturn, TextIO
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NamedTuple, NoReturn, TextIO
+else:  # typing's import, and its checks of each field, would take an eighth of every call
+
+    class Tupling(type):
+        def __new__(cls, name, bases, body):
+            if not bases:
+                return super().__new__(cls, name, bases, body)
+            fields = body["__annotations__"]
+            base = namedtuple(name, fields, defaults=[body.pop(field) for field in fields if field in body])
+            return type(name, (base,), body | {"__slots__": ()})
+
+    Any, NamedTuple = object, Tupling("NamedTuple", (), {})
 
 __version__ = "0.2.0"
 
@@ -2532,13 +2546,21 @@ class Worktree:
         ours = git.line("write-tree")
         return ours, *git.merge(git.tree_of(base), ours, git.tree_of(result), self.lane.name)
 
+    def has_reached(self, base: str, commit: str) -> bool:
+        """Whether a merge would change nothing. Mostly the first file settles that, by being as it was."""
+        if first := re.match(r":\d+ \d+ (\w+) (\w+) [AMD]\0([^\0]+)", self.git("diff-tree", "-r", "-z", base, commit)):
+            now = self.git("hash-object", "--", first[3], ok=128).strip() or "0" * len(base)
+            if now == first[1] != first[2] and not os.path.islink(f"{self.repo}/{first[3]}"):
+                return False
+        with self.git.scratch() as git:
+            ours, merged, conflicts = self.merge(git, base, commit)
+        return merged == ours and not conflicts
+
     def last_applied(self, last: str) -> str:
         """The latest commit, up to the given one, whose work is in the checkout: by `apply`, or by any other means."""
         base = self.git.line("merge-base", self.ref("base"), last)
         for commit in self.git("rev-list", "--reverse", f"{base}..{last}").split() if base != last else ():
-            with self.git.scratch() as git:
-                ours, merged, conflicts = self.merge(git, base, commit)
-            base = commit if merged == ours and not conflicts else base
+            base = commit if self.has_reached(base, commit) else base
         return base
 
     def is_unapplied(self, record: Record) -> bool:
@@ -2900,12 +2922,13 @@ class Supervisor:
         self.step = step
 
     def spawn(self, words: Sequence[str], log: str, env: Json, **streams: Any) -> None:
-        """Start a shell: bash if there is one, since dash drops the variables whose names it cannot spell."""
+        """Start a shell. The gate's may be dash, which is quick, but drops variables whose names it cannot spell."""
         import subprocess
 
         with open(open_own(self.path(log), os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC), "ab") as file:
             options: Json = {"stdout": file, "stderr": file, "env": lane_environment(self.lane) | env}
-            options |= {"executable": which("bash") or "/bin/sh", "cwd": self.lane.cwd, **streams}
+            wants_bash = words[0] == "bash" or not all(name.isascii() and name.isidentifier() for name in os.environ)
+            options |= {"executable": (wants_bash and which("bash")) or "/bin/sh", "cwd": self.lane.cwd, **streams}
             self.process = subprocess.Popen(words, start_new_session=True, **options)
         self.child = self.process.pid
 
