@@ -1477,11 +1477,12 @@ def next_steps(wave: Wave, results: Sequence[Collected]) -> Iterator[str]:
         patterns = {"/LANE/".join(path.rsplit(f"/{name}/", 1)) for path, name in trees if path}
         more = f", .patch; worktrees: {listing(sorted(patterns))}" if trees else ""
         yield f"Files: {nearby(wave.file('-LANE.md'))}{more}"
-    if ready := [each.status for each in results if each.change and each.change.unapplied and not each.status.suspect]:
-        changed = (re.findall(r"(?m)^ (.+?) +\| ", each.change.diffstat) for each in results if each.change)
-        if shared := [name for name, lanes in Counter(chain(*changed)).items() if lanes > 1]:
+    changes = [(each.status, each.change) for each in results if each.change and not each.status.suspect]
+    if ready := [(status, change) for status, change in changes if change.unapplied]:
+        files = Counter(name for _, change in ready for name in re.findall(r"(?m)^ (.+?) +\| ", change.diffstat))
+        if shared := [name for name, lanes in files.items() if lanes > 1]:
             yield f"Several lanes change {listing(shared, 3)}; to take only one, name it after the wave."
-        yield on("apply", ready)
+        yield on("apply", [status for status, _ in ready])
     if suspects := [each.status for each in results if each.status.suspect and not each.status.alive]:
         crowded = len(wave.lanes) > 1 and any(re.search(r"(?i)\b429\b|rate.?limit", s.error or "") for s in suspects)
         pace = ["--jobs", str(max(1, min(4, (wave.jobs or len(wave.lanes)) // 2)))] if crowded else []

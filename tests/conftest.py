@@ -1,8 +1,13 @@
+import signal
+
 import pytest
 
 from support import toolchain
 from support.mac import stage_mac
 from support.sandbox import Sandbox, write
+
+# A shell that starts the suite in the background has it, and so all that it starts, ignore Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def sandbox(folder, version):

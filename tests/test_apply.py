@@ -410,3 +410,12 @@ def test_sibling_continuations_do_not_bring_back_shared_work_that_the_user_has_s
     assert (repo.project / "lines.txt").read_text() == lines(reworded=1, x=5, y=9)
     repo.run("release", "more")
     assert_nothing_is_left(repo)
+
+
+def test_the_caller_is_told_of_overlaps_of_empty_lanes_and_of_work_that_release_will_drop(repo):
+    flags = ["--worktree", "--check", "test ! -e broken"]
+    commands = {"a": "echo a >> one.txt", "b": "echo b >> one.txt", "idle": "true", "bad": "touch broken"}
+    report = work(repo, flags=flags, options={"code": 1}, **commands).stdout
+    assert "Several lanes change one.txt" in report and "a: completed · check passed" in report
+    assert "idle: nothing to merge" in repo.run("apply", "w", "idle").stdout
+    assert "bad: left out, as it is check_failed; release drops" in repo.run("apply", "w", "--json", code=1).stderr

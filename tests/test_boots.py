@@ -139,3 +139,13 @@ def test_a_lane_that_boots_again_keeps_its_turn(box):
     lock.rmdir()
     box.run("wait", "w", "--wait", 80)
     assert scripts[0].asked_at < scripts[1].asked_at and [len(each.requests) for each in scripts] == [1, 1]
+
+
+def test_a_boot_that_hangs_ahead_of_its_turn_does_not_keep_the_lane_whose_turn_it_is_from_booting(box):
+    box.extension('if (process.env.PMD_LANE.endsWith("-b")) for (fs.writeFileSync("hung", ""); ; );')
+    box.configure(killGraceMs=100)
+    box.patch_pmd("pmd.LONGEST_BOOT = 1")
+    first = {"name": "a", "brief": "hello", "prepare": "until [ -e hung ]; do sleep 0.1; done"}
+    spec = {"wave": "w", "jobs": 1, "lanes": [first, {"name": "b", "brief": "hello"}]}
+    box.run("dispatch", "--spec", write(box.root / "spec", spec))
+    box.run("wait", "w", "a", "--wait-sec", "60")

@@ -104,3 +104,10 @@ def test_odd_paths_and_an_ascii_locale_change_nothing(box):
     assert "Grüße" in box.run("dispatch", "w", "a=@заметка.md", "--wait", "60", **ascii_only).stdout
     assert box.lane(cwd=folder)["outcome"] == "completed"
     box.run("release", "w", **ascii_only)
+
+
+def test_a_variable_whose_name_no_shell_can_spell_reaches_pi(box):
+    box.extension('fs.writeFileSync("seen", process.env["my.api-key"] ?? "lost");')
+    box.dispatch(env={"my.api-key": "kept"})
+    box.ended()
+    assert (box.project / "seen").read_text() == "kept"

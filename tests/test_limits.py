@@ -102,17 +102,17 @@ def test_the_hard_deadline_holds_when_no_checkpoint_comes(box):
 
 
 @pytest.mark.parametrize(
-    ("sabotage", "message"),
+    ("sabotage", "outcome", "message"),
     [
-        ("'export default ('", "Failed to load extension"),
-        ("pmd.GUARD.replace('++turns', 'nothing.turns')", "pmd's guard failed"),
-        ("'export default function () {}'", "without pmd's guard"),
+        ("'export default ('", "configuration_error", "Failed to load extension"),
+        ("pmd.GUARD.replace('++turns', 'nothing.turns')", "process_error", "pmd's guard failed"),
+        ("'export default function () {}'", "process_error", "without pmd's guard"),
     ],
     ids=["cannot load", "throws", "does nothing"],
 )
-def test_a_broken_guard_fails_the_lane_rather_than_lose_its_limits(each_pi, sabotage, message):
+def test_a_broken_guard_fails_the_lane_rather_than_lose_its_limits(each_pi, sabotage, outcome, message):
     each_pi.patch_pmd(f"pmd.GUARD = {sabotage}")
     _, lane = limited(each_pi, WORK, limit="--max-turns 2")
-    assert (lane["state"], lane["outcome"]) == ("failed", "process_error")
+    assert (lane["state"], lane["outcome"]) == ("failed", outcome)
     assert message in lane["error"]
     until(lambda: not each_pi.processes())

@@ -173,3 +173,10 @@ def test_the_pi_that_a_wave_names_is_used_again_only_if_this_user_chose_it(box):
     box.edit_manifest(lambda manifest: manifest.update(piBin=str(other)))
     box.run("resume", "w", "--wait")
     assert (box.project / "ran").read_text() == "chosen\nchosen\n"
+
+
+def test_the_printed_command_names_the_fresh_budget_and_a_number_in_the_name_stays(box):
+    script = box.model.script(call("ls", {}), checkpoint=say("Half."))
+    report = box.run("dispatch", "bug-123", f"a={script.brief}", "--budget", "0.01", "--wait", code=1).stdout
+    assert "Resume: pmd resume bug-123 --budget 0.01 --wait\n" in report
+    assert box.json("resume", "bug-123")["wave"] == "bug-123-2"

@@ -24,7 +24,7 @@ from support.checkouts import (
     worktree,
 )
 from support.model import bash, call, fail, say, silence
-from support.sandbox import PATIENCE, kill_and_wait, until, write
+from support.sandbox import PATIENCE, kill_and_wait, ps_field, until, write
 
 START = {"one.txt": "one\n", "sub/two.txt": "two\n"}
 WRITER = ["--worktree", "--tools", "bash,write"]
@@ -250,3 +250,28 @@ def test_continuations_never_share_a_worktree_in_one_wave_or_in_calls_at_the_sam
     assert patch(repo, "late").read_text().endswith("@@\n+first\n+late\n")
     repo.run("release", "w", "pair", "solo", "late", "--force")
     assert_nothing_is_left(repo)
+
+
+def test_a_tracked_file_that_became_a_link_into_the_checkout_does_not_replace_the_users(repo):
+    put(repo.project, {"one.txt": "edited\n"})
+    work(repo, a=f"ln -sf {repo.project}/one.txt one.txt; rm -r sub; ln -s {repo.project}/sub sub; touch new")
+    repo.run("apply", "w")
+    assert files(repo.project) == START | {"one.txt": "edited\n", "new": ""}
+
+
+def test_commits_and_stashes_that_the_folder_no_longer_shows_are_named_and_kept(repo):
+    branch = repo.git("branch", "--show-current").strip()
+    work(repo, a=f"echo x >> one.txt; {COMMIT}; git checkout -q {branch}", b="true", c=f"git checkout -q {branch}")
+    put(worktree(repo, name="b"), {"one.txt": "by hand\n"})
+    repo.git("stash", cwd=worktree(repo, name="b"))
+    a, b, _ = repo.refused("release", "w").splitlines()
+    assert "lane a" in a and ".git/refs/heads/" in a and "lane b" in b and ".git/refs/stash" in b
+
+
+def test_what_a_check_wrote_before_its_supervisor_died_is_not_the_work_of_the_lane_that_resumes(repo):
+    gate = Gate(repo).shut()
+    repo.run("dispatch", "w", *lanes(repo, a="touch new"), "--worktree", "--check", f"touch report; {gate.command}")
+    kill_and_wait(int(ps_field(gate.reached(), "ppid")))
+    repo.ended()
+    repo.run("resume", "w", "--check", "none", "--wait")
+    assert patched(repo, "w-2") == ["new"]

@@ -125,7 +125,7 @@ def test_a_spent_budget_asks_working_lanes_for_a_checkpoint_and_starts_no_more(e
     assert [len(each.requests) for each in (slow, busy, *waiting)] == [2, 4, 0, 0, 0]
     report = box.run("collect", "w", "--print", code=1).stdout
     assert "Slow so far." in report and "Busy so far." in report and "budget" in report
-    assert "c, d, e" in report and report.count("pmd resume w --wait") == 1
+    assert "c, d, e" in report and report.count("pmd resume w --budget") == 1
 
 
 def test_the_budget_counts_what_status_counts(box):

@@ -480,3 +480,17 @@ def test_one_spec_mixes_lanes_with_and_without_a_worktree(repo):
     apart, plain = repo.json("dispatch", "--spec", "-", "--tools", "bash", "--wait", PATIENCE, stdin=spec)["lanes"]
     assert "worktree" in apart and not plain.get("worktree") and files(repo.project) == START | {"plain": ""}
     assert repo.json("apply", "w")["lanes"] == [{"name": "apart", "applied": True}]
+
+
+def test_values_that_only_resemble_the_checkouts_path_reach_the_lane_as_they_are(repo):
+    values = {"URL": f"postgres://db:5432{repo.project}", "HOST": f"http:/{repo.project}", "OPT": f"/opt{repo.project}"}
+    work(repo, a='echo "$URL $HOST $OPT" > seen', options={"env": values})
+    assert (worktree(repo) / "seen").read_text().split() == list(values.values())
+
+
+def test_an_unreadable_ignored_folder_of_the_users_does_not_keep_lanes_from_starting(repo):
+    commit(repo, {".gitignore": "pgdata/\n", ".worktreeinclude": ".env\n"})
+    write(repo.project / "pgdata/base", "").parent.chmod(0)
+    heed_permissions(repo)
+    assert "1 file changed" in work(repo, a="touch new").stdout
+    (repo.project / "pgdata").chmod(0o700)
