@@ -630,7 +630,7 @@ pmd dispatch more a='Now add tests' --from fix/a --tools read,edit,write,bash --
 # Fork this conversation.
 pmd dispatch fork a='Try the other approach' --from "$PI_SESSION_FILE" --model inherit --wait
 # Many lanes, 4 at a time, for $5 in all.
-lanes=(); for f in src/*.js; do lanes+=("$(basename "$f" .js)=Migrate $f"); done
+lanes=(); for f in src/*.js; do lanes+=("$(basename "$f" .js | tr A-Z a-z | tr _. -)=Migrate $f"); done
 pmd dispatch migrate "${lanes[@]}" --tools read,edit --worktree --jobs 4 --budget 5 --wait
 # Flags apply to all lanes. A spec gives each its own model (see `pi --list-models`), tools, check or cwd.
 pmd dispatch --spec - --tools read,edit --worktree --wait \\
@@ -1129,7 +1129,7 @@ class Scanner:
         self.listener: Callable[[Json], None] = lambda _: None
         self.offset = 0
         self.torn = bytearray()  # the start of a line whose end is yet to come
-        self.allowance = 1 << 16
+        self.allowance = 0  # for that start, once the line has outgrown a block
 
     def scan(self, blocks: Iterable[bytes]) -> Progress:
         for event in parse_lines(chain.from_iterable(map(self.split, blocks)), self.verbatim):
@@ -1142,7 +1142,10 @@ class Scanner:
         lines = io.BytesIO(block).readlines()
         tail = lines.pop() if lines and not block.endswith(b"\n") else b""
         if lines:
-            lines[0], self.torn, self.allowance = bytes(self.torn) + lines[0], bytearray(), 1 << 16
+            lines[0], self.torn, self.allowance = bytes(self.torn) + lines[0], bytearray(tail), 0
+            return lines
+        if not self.allowance:
+            tail, self.torn, self.allowance = bytes(self.torn) + tail, bytearray(), 1 << 16
         for start in range(0, len(tail), 1 << 16):  # in pieces, since the pattern's memory grows with its input
             if not self.torn.startswith(REPEATS):
                 self.torn += tail[start : start + (1 << 16)]
@@ -1201,21 +1204,24 @@ def misconfiguration(status: Status) -> str:
     return problem + (advice if lane.role and kind in ("model", "login", "") else "")
 
 
+def limit_reached(status: Status, limit: str) -> str:
+    lane = status.lane
+    if limit == "cost_limit":
+        own = status.progress.spent.cost >= (lane.max_cost or NEVER)
+        return f"stopped at its limit of ${lane.max_cost}" if own else "the wave's budget is spent"
+    if limit == "turn_limit":
+        return f"stopped at its limit of {count(lane.max_turns or 0, 'turn')}"
+    return f"stopped short of its deadline of {lane.deadline_sec} s"
+
+
 def verdict(status: Status) -> tuple[str, str | None, str | None, str | None]:
     """A lane's state, cause and outcome, and why it is suspect. A whole answer outranks how pi ended."""
     lane, progress, record = status[:3]
-    limits = {
-        "timeout": f"stopped short of its deadline of {lane.deadline_sec} s",
-        "turn_limit": f"stopped at its limit of {count(lane.max_turns or 0, 'turn')}",
-        "cost_limit": "the wave's budget is spent",
-    }
-    if progress.spent.cost >= (lane.max_cost or NEVER):
-        limits["cost_limit"] = f"stopped at its limit of ${lane.max_cost}"
     limit = "cost_limit" if record.stop == "budget" else progress.limit
     if status.alive:
         return "running" if progress.started else "starting", None, None, one_line(progress.error, 500) or None
     if progress.answered and limit:
-        return "settled", None, limit, limits.get(limit)
+        return "settled", None, limit, limit_reached(status, limit)
     if progress.answered and record.step and record.unsealed_since:  # format 1 has no steps, and seals on demand
         return "failed", "crashed", "process_error", f"its result is not sealed: {record.fault or 'collect seals it'}"
     if progress.answered and (record.checked or not lane.check):
@@ -1229,7 +1235,7 @@ def verdict(status: Status) -> tuple[str, str | None, str | None, str | None]:
     if record.stop == "deadline" or progress.guard.get("expired"):  # format 1's guard kept the deadline too
         return "failed", "deadline", "timeout", f"ended by its deadline of {lane.deadline_sec} s"
     if record.stop == "budget" or (progress.settled and limit):
-        return "settled", None, limit, limits.get(limit)
+        return "settled", None, limit, limit_reached(status, limit)
     if progress.settled and not progress.answered:
         if progress.stop_reason == "error" and not progress.unfinished:
             return "settled", None, "model_error", one_line(progress.error, 500)
@@ -2633,6 +2639,10 @@ class Worktree:
         """Delete the lane's refs, and its folder if it still has the deed."""
         import shutil
 
+        with suppress(Refusal):  # its source could not tell later that `git apply` has brought its work in
+            if self.lane.from_ and (result := read_record(self.lane).result):
+                self.record_applied(self.last_applied(result))
+        remove(self.lane.path(RECORD))  # from here on, the lane has nothing to collect or apply
         with refusing(f"remove {self.path}"):
             with suppress(FileNotFoundError):
                 os.rename(self.deed, f"{self.deed}.gone")
@@ -3607,14 +3617,8 @@ def release(folder: str, slug: str, force: bool) -> list[str]:
             raise Refusal(*reasons[:20], *more, f"to lose all of that: {command('release', slug, '--force')}")
         if any(lane.tree and lane.tree.starts for lane in wave.lanes):
             upgrade_worktrees(folder)
-        for lane in wave.lanes:
-            if lane.tree:
-                tree, result = Worktree(lane), read_record(lane).result
-                with suppress(Refusal):  # its source will not be able to tell that `git apply` has brought its work in
-                    if lane.from_ and result:
-                        tree.record_applied(tree.last_applied(result))
-                remove(lane.path(RECORD))  # from here on, the lane has nothing to collect or apply
-                tree.remove()
+        for lane in (lane for lane in wave.lanes if lane.tree):
+            Worktree(lane).remove()
         delivered = [lane.path(suffix) for lane in wave.lanes for suffix in (ARTIFACT, PATCH)]
         own = [lane.path(suffix) for suffix in LANE_FILES for lane in wave.lanes]
         with open_wave(folder, slug, fcntl.LOCK_EX, wave):
