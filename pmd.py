@@ -962,7 +962,9 @@ def parse_line(line: bytes) -> Json:
 
 def parse_tool_end(line: bytes) -> Json:
     """Parse a long and successful tool call with only the start of its result, unless that is the answer."""
-    verdict = line.rfind(b',"isError":false', -100) if len(line) > 2000 and b'"terminate":' not in line else -1
+    built_in = re.search(rb'"toolName":"(read|bash|grep|find|ls)"', line[:300])  # only a hook can add the key, last
+    is_answer = b'"terminate":' in (line[-200:] if built_in else line)
+    verdict = line.rfind(b',"isError":false', -100) if len(line) > 2000 and not is_answer else -1
     head = verdict > 0 and re.match(rb'.{0,400}?"text":"(?:[^"\\]|\\u....|\\.){0,200}', line)
     return (head and parse_line(head[0] + b'"}]}' + line[verdict:])) or parse_line(line)
 
