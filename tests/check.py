@@ -7,10 +7,14 @@ import sys
 
 from support import toolchain
 
+NONE_SELECTED = 5  # pytest's exit code
 
-def run(*argv):
-    if subprocess.run([*map(str, argv)], cwd=toolchain.ROOT, check=False).returncode:
+
+def run(*argv, ok=0):
+    code = subprocess.run([*map(str, argv)], cwd=toolchain.ROOT, check=False).returncode
+    if code not in (0, ok):
         sys.exit(1)
+    return code
 
 
 def lint():
@@ -38,7 +42,10 @@ def test(*pytest_arguments):
     for version, python in toolchain.pythons().items():
         tools = toolchain.venv(f"python-{version}", python, toolchain.TEST_PACKAGES)
         print(f"Testing pi {newest} on Python {version}", *scope, flush=True)
-        run(tools / "pytest", "-c", ".pytest.ini", "-n", workers, *scope, *pytest_arguments)
+        pytest = [tools / "pytest", "-c", ".pytest.ini", *scope, *pytest_arguments]
+        parts = (["-m", "crowd"], ["-m", "not crowd", "-n", workers])
+        if min(run(*pytest, *part, ok=NONE_SELECTED) for part in parts):
+            sys.exit("No test was selected.")
         scope = ["-k", f"not {toolchain.OLDEST_PI}"]  # how the pis differ does not depend on Python
 
 

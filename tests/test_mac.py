@@ -43,6 +43,7 @@ def test_lanes_take_turns_in_order(mac):
     assert mac.model.peak == 1 and scripts == sorted(scripts, key=lambda script: script.asked_at)
 
 
+@pytest.mark.crowd
 def test_more_lanes_than_descriptors_can_wait_and_be_killed(mac):
     script = mac.model.script(silence())
     mac.run("dispatch", "w", *(f"l{n}={script.brief}" for n in range(260)), "--jobs", 1)

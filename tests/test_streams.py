@@ -66,7 +66,9 @@ def test_a_50_mb_line_is_read_in_little_memory(box, stream, bulk):
         b"".join(line.replace(bulk.encode(), escaped) if line.startswith(big) else line for line in lines)
     )
     assert facts(box.lane()) == box.clean
-    peak = int(box.call([sys.executable, "-c", PEAK, *box.command, "status", "w"]).stdout)
+    box.run("setup")
+    box.call([box.agent / "bin/pmd", "--version"])  # or the peak would be the compiler's
+    peak = int(box.call([sys.executable, "-c", PEAK, box.agent / "bin/pmd", "status", "w"]).stdout)
     assert peak * (1 if sys.platform == "darwin" else 1024) < 30e6
     assert box.artifact() == (text if bulk == "the answer" else "the answer")
     stream.unlink()

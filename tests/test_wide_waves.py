@@ -150,6 +150,7 @@ def test_the_budget_counts_what_status_counts(box):
     assert entered == pytest.approx(lane["usage"]["cost"], abs=1e-9)
 
 
+@pytest.mark.crowd
 def test_forty_files_are_migrated_in_one_call_on_a_provider_that_allows_four_requests(repo):
     repo.model.limit, lanes = 4, []
     for n in range(40):
@@ -166,6 +167,7 @@ def test_forty_files_are_migrated_in_one_call_on_a_provider_that_allows_four_req
     assert len(list(repo.project.glob("src/*.js"))) == 40
 
 
+@pytest.mark.crowd
 def test_without_jobs_the_lanes_that_were_turned_away_share_a_line_and_one_resume(box):
     box.model.limit, go = 4, threading.Event()
     box.settings(retry={"enabled": False})
@@ -182,6 +184,7 @@ def test_without_jobs_the_lanes_that_were_turned_away_share_a_line_and_one_resum
 
 
 @pytest.mark.parametrize("flags", [[], ["--worktree"]])
+@pytest.mark.crowd
 def test_forty_lanes_that_fail_alike_before_any_work_get_a_short_report(repo, flags):
     lanes = [f"file{n}=Go" for n in range(40)]
     done = repo.run("dispatch", "w", *lanes, *flags, "--prepare", "echo no such package; false", "--wait", code=1)
@@ -200,6 +203,7 @@ def test_a_thousand_lanes_are_not_too_many(box):
     assert "missing.md" in refusal and "at most" not in refusal and len(refusal) < 300
 
 
+@pytest.mark.crowd
 def test_every_command_takes_300_lanes_within_256_descriptors_and_a_gigabyte(box):
     def limited(*words, code=0):
         # macOS cannot limit the address space.

@@ -265,6 +265,7 @@ def test_a_worktree_that_cannot_be_made_fails_its_lane_with_the_reason_and_no_mo
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.crowd
 def test_many_dispatches_at_once_all_get_their_worktrees(repo):
     write(repo.project / "one.txt", "uncommitted\n")
     waves = [f"w{number}" for number in range(12)]
