@@ -3629,13 +3629,15 @@ def release(folder: str, slug: str, force: bool) -> list[str]:
     return list(filter(os.path.lexists, delivered))
 
 
-def survey(folder: str, faults: Faults, having: Callable[[set[str]], Iterable[str]] | None = None) -> Iterator[Wave]:
-    """Each wave that can be read right now. `having` picks files from the folder's, and then only their waves count."""
-    names = set(list_folder(folder))
+def survey(
+    folder: str, faults: Faults, having: Callable[[set[str]], Iterable[str]] | None = None, patient: bool = False
+) -> Iterator[Wave]:
+    """Each wave that can be read, at once unless `patient`. With `having`, only those with a file that it picks."""
+    names, how = set(list_folder(folder)), fcntl.LOCK_SH if patient else fcntl.LOCK_SH | fcntl.LOCK_NB
     stems = having and {name[: dash.start()] for name in having(names) for dash in re.finditer("-", name)}
     for slug in wave_slugs(names):
         if stems is None or slug in stems:
-            with faults.gather(), suppress(NoSuchWave), open_wave(folder, slug, fcntl.LOCK_SH | fcntl.LOCK_NB) as wave:
+            with faults.gather(), suppress(NoSuchWave), open_wave(folder, slug, how) as wave:
                 yield wave
 
 
@@ -3888,7 +3890,8 @@ def host_view(request: Request) -> Json:
 
     folder, sessions, notices = request.config.work_dir, session_lineage(), []
     view = {"workDir": folder} | ({"changedAt": str(os.stat(folder).st_mtime_ns)} if os.path.isdir(folder) else {})
-    for wave in survey(folder, Faults(), unread):
+    time.sleep(0.02)  # the extension asks again only when that time has moved, so all of its clock tick must be seen
+    for wave in survey(folder, Faults(), unread, patient=True):
         if wave.owner.session_id not in sessions or os.path.lexists(wave.file(TOLD)):
             continue
         statuses = [follower.status() for follower in followers_of(wave)]

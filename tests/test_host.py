@@ -1,5 +1,6 @@
 """The host extension, inside the real pi: the footer, one notice for each wave, its cost, and /lanes."""
 
+import fcntl
 import threading
 import time
 
@@ -233,3 +234,13 @@ def test_a_config_that_was_faulty_at_the_start_does_not_silence_the_extension_fo
     _, go = start_wave(box, session)
     until(session.footer)
     go.set()
+
+
+def test_a_wave_that_is_still_being_dispatched_when_the_extension_looks_gets_its_footer(box):
+    box.run("setup")
+    box.dispatch(silence())
+    with (box.work / "w-manifest.json").open() as manifest:
+        fcntl.flock(manifest, fcntl.LOCK_EX)
+        session = Session(box)
+        time.sleep(POLLS)
+    until(session.footer, patience=30)
