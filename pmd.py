@@ -2614,7 +2614,7 @@ class Worktree:
             if merged != ours and (obstacles := stage.swap(git, ours, merged)):
                 return {"conflicts": obstacles, "blocked": obstacles}
         self.record_applied(result)
-        return given({"applied": True, "conflicts": conflicts or None, "idle": merged == ours or None})
+        return {"applied": True} | ({"conflicts": conflicts} if conflicts else {"idle": merged == ours})
 
     def record_applied(self, result: str) -> None:
         """Move the base of every lane that shares some of these commits."""

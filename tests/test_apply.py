@@ -419,3 +419,10 @@ def test_the_caller_is_told_of_overlaps_of_empty_lanes_and_of_work_that_release_
     assert "Several lanes change one.txt" in report and "a: completed · check passed" in report
     assert "idle: nothing to merge" in repo.run("apply", "w", "idle").stdout
     assert "bad: left out, as it is check_failed; release drops" in repo.run("apply", "w", "--json", code=1).stderr
+
+
+def test_a_conflict_that_changes_no_file_is_still_named(repo):
+    work(repo, a="rm one.txt")
+    put(repo.project, {"one.txt": "edited\n"})
+    assert "conflicts in one.txt" in repo.run("apply", "w", "--allow-conflicts", code=1).stdout
+    assert (repo.project / "one.txt").read_text() == "edited\n"
