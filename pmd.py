@@ -2173,6 +2173,10 @@ OWN_CONFIG = """[lfs] storage = {}\n[include] path = {}\n[include] path = {}
 PI_INSTALLS = ("-x", "**/.pi/npm/.gitignore", "-x", "**/.pi/git/.gitignore")
 
 
+def without_git_location() -> Json:
+    return {name: value for name, value in os.environ.items() if name not in GIT_POINTERS}
+
+
 class Git(NamedTuple):
     """git in a folder: on the repository that it finds, or on the named one."""
 
@@ -2183,8 +2187,7 @@ class Git(NamedTuple):
     def __call__(self, verb: str, *words: str, feed: Iterable[str] | None = None, ok: int = 0) -> str:
         # Git runs programs that a repository's config names. A clone can hold a bare repository, but no .git.
         place = {"GIT_DIR": f"{self.repo}/.git", "GIT_WORK_TREE": self.folder} if self.repo else {}
-        inherited = {name: value for name, value in os.environ.items() if name not in GIT_POINTERS}
-        environment = inherited | place | given({"GIT_INDEX_FILE": self.index_file, "LC_ALL": "C"})
+        environment = without_git_location() | place | given({"GIT_INDEX_FILE": self.index_file, "LC_ALL": "C"})
         argv = ["git", "-C", self.folder, *chain(*(("-c", setting) for setting in GIT_SETTINGS.split())), verb, *words]
         argv += [] if feed is None else ["-z", "--stdin"]
         code, output, complaint = run(argv, environment, feed=os.fsencode("".join(each + "\0" for each in feed or ())))
@@ -2614,7 +2617,7 @@ class Worktree:
             if merged != ours and (obstacles := stage.swap(git, ours, merged)):
                 return {"conflicts": obstacles, "blocked": obstacles}
         self.record_applied(result)
-        return {"applied": True} | ({"conflicts": conflicts} if conflicts else {"idle": merged == ours})
+        return {"applied": True, "conflicts": conflicts} if conflicts else {"applied": True, "idle": merged == ours}
 
     def record_applied(self, result: str) -> None:
         """Move the base of every lane that shares some of these commits."""
@@ -2746,7 +2749,7 @@ def moved_environment(tree: Tree) -> Json:
         installs = map(os.path.realpath, chain(*(glob.glob(f"{site}/{name}") for name in EDITABLES)))
         if any(os.fsencode(tree.repo) in read_own(path) for path in installs):
             moves[venv] = f"{tree.path}/.venv"
-    inherited = {name: value for name, value in os.environ.items() if name not in GIT_POINTERS}
+    inherited = without_git_location()
     lists = {name: re.split(":(?!//)", value) for name, value in inherited.items() if not name.startswith("PI_")}
     moved = {name: ":".join(map(move, entries)) for name, entries in lists.items()}
     if (node := which("node")) and move(os.path.dirname(node)) != os.path.dirname(node):  # pi needs it, and only it
