@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 from typing import Callable, Optional
 
 from . import toolchain
@@ -167,6 +168,11 @@ class Model(ThreadingHTTPServer):
         self.scripts = {}
         self.unscripted = Script("", (say("A summary of the work so far."),), None)
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def server_bind(self):
+        """HTTPServer's own looks up the name of the host, which can stall for half a minute on a Mac."""
+        TCPServer.server_bind(self)
+        self.server_port = self.server_address[1]
 
     @property
     def url(self):

@@ -1,7 +1,8 @@
-"""A scratch home, agent folder and project, in which a lone copy of pmd.py drives the real pi."""
+"""A scratch home, agent folder and project, in which pmd drives pi against the scripted model."""
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -13,8 +14,9 @@ from pathlib import Path
 
 from . import toolchain
 from .model import PRICES, Model, say
+from .subject import FROM_BYTECODE, PMD
 
-PMD = toolchain.ROOT / "pmd.py"
+QUICK_PI = Path(__file__).with_name("quick_pi.py")
 PATIENCE = 90  # seconds; only a failing test waits this long
 node, pi = lru_cache(toolchain.node), lru_cache(toolchain.pi)
 
@@ -72,7 +74,7 @@ class Sandbox:
         self.agent, self.project, self.bin = (self.root / name for name in ("agent", "project", "bin"))
         for folder in (self.agent, self.project, self.bin, self.root / "tmp"):
             folder.mkdir(parents=True)
-        shutil.copy(PMD, self.bin / "pmd")
+        self.use_lone_file()
         for name, target in {"pi": pi(pi_version), "node": node(), "python3": sys.executable}.items():
             (self.bin / name).symlink_to(target)
         self.command = [str(self.bin / "pmd")]
@@ -88,6 +90,16 @@ class Sandbox:
         self.model, self.children = Model(), []
         self.declare_models()
         self.settings()
+
+    def use_lone_file(self):
+        shutil.copy(PMD, self.bin / "pmd")
+
+    def use_bytecode(self):
+        """Spare each call the compiling of pmd.py."""
+        write(self.bin / "pmd", FROM_BYTECODE)
+
+    def use_quick_pi(self):
+        self.program("pi", f'exec {shlex.join([sys.executable, "-IS", str(QUICK_PI)])} "$@"')
 
     def declare_models(self):
         api = {"baseUrl": self.model.url, "api": "openai-completions"}

@@ -151,20 +151,20 @@ def test_the_budget_counts_what_status_counts(box):
 
 
 @pytest.mark.crowd
-def test_forty_files_are_migrated_in_one_call_on_a_provider_that_allows_four_requests(repo):
-    repo.model.limit, lanes = 4, []
+def test_forty_files_are_migrated_in_one_call_on_a_provider_that_allows_four_requests(real_repo):
+    real_repo.model.limit, lanes = 4, []
     for n in range(40):
         edit = call("write", {"path": f"src/file{n}.js", "content": "migrated\n"}, delay=0.2)
-        lanes.append(f"file{n}={repo.model.script(edit, say(f'Migrated {n}.')).brief}")
+        lanes.append(f"file{n}={real_repo.model.script(edit, say(f'Migrated {n}.')).brief}")
     flags = ["--tools", "write", "--worktree", "--jobs", 4, "--budget", 5, "--wait", 150]
-    done = repo.run("dispatch", "migrate", *lanes, *flags, code=None)
+    done = real_repo.run("dispatch", "migrate", *lanes, *flags, code=None)
     while done.returncode == 3:  # on a slow machine
-        done = repo.run("collect", "migrate", "--wait", 150, code=None)
-    assert (done.returncode, repo.model.turned_away) == (0, 0), done.stdout
+        done = real_repo.run("collect", "migrate", "--wait", 150, code=None)
+    assert (done.returncode, real_repo.model.turned_away) == (0, 0), done.stdout
     assert all(f"| Migrated {n}.\n" in done.stdout for n in range(40))
     assert len(own_words(done.stdout + done.stderr)) < 3000, done.stdout
-    repo.shell(done.stdout.partition("Apply: ")[2].splitlines()[0])
-    assert len(list(repo.project.glob("src/*.js"))) == 40
+    real_repo.shell(done.stdout.partition("Apply: ")[2].splitlines()[0])
+    assert len(list(real_repo.project.glob("src/*.js"))) == 40
 
 
 @pytest.mark.crowd

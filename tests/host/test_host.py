@@ -56,14 +56,14 @@ def test_the_footer_follows_a_wave_and_an_idle_session_is_told_once(each_pi):
     assert session.close() == 0
 
 
-def test_a_wave_that_is_dispatched_from_a_subfolder_has_its_footer_and_notice(repo):
-    repo.run("setup")
-    session = Session(repo)
-    _, go = start_wave(repo, session, prefix="cd sub && ")
+def test_a_wave_that_is_dispatched_from_a_subfolder_has_its_footer_and_notice(real_repo):
+    real_repo.run("setup")
+    session = Session(real_repo)
+    _, go = start_wave(real_repo, session, prefix="cd sub && ")
     until(session.footer)
     go.set()
-    repo.ended()
-    assert told_of(repo, session) == ["w"]
+    real_repo.ended()
+    assert told_of(real_repo, session) == ["w"]
 
 
 def test_no_notice_comes_for_a_collected_wave_a_cancelled_delegate_or_somebody_elses_wave(box):
@@ -199,11 +199,13 @@ def test_lanes_shows_what_needs_attention_and_kills_a_wave(each_pi):
 
 
 def test_the_extension_asks_pmd_at_the_start_and_after_a_change_and_never_holds_pi_open(box):
+    box.use_lone_file()
     odd_home = box.root / 'it\'s "odd" ${x}`'
     box.env["PI_CODING_AGENT_DIR"] = str(box.agent.rename(odd_home))
     box.run("setup")
     box.run("dispatch", "old", "a=hello", "--wait", "60")
-    calls, counted = box.root / "calls", box.bin / "pmd"
+    calls = box.root / "calls"
+    counted = box.bin / "pmd"
     write(counted, counted.read_text().replace("\n    main()", f"\n    print(file=open('{calls}', 'a'))\n    main()"))
     session = Session(box)
     session.prompt(box.model.script(bash("true"), say("ok")).brief)

@@ -127,14 +127,14 @@ def prompt_of(request):
 
 @pytest.mark.parametrize("place", [[], ["--worktree"]], ids=["in the checkout", "in a worktree"])
 @pytest.mark.parametrize("wire", ["anthropic", "responses", "codex"])
-def test_a_continuation_keeps_the_prompt_cache(repo, wire, place):
-    write(repo.project / "AGENTS.md", "The system prompt names this file by its full path.\n")
-    repo.git("add", "AGENTS.md")
-    flags = ["--model", declare_provider(repo, wire), "--tools", "read,write", *place]
-    first = repo.dispatch(call("write", {"path": "new.txt", "content": "new\n"}), say("Written."), flags=flags)
-    assert repo.ended()["outcome"] == "completed"
-    sequel = repo.dispatch(wave="more", flags=[*flags, "--from", "w/a"])
-    assert repo.ended("more")["outcome"] == "completed"
+def test_a_continuation_keeps_the_prompt_cache(real_repo, wire, place):
+    write(real_repo.project / "AGENTS.md", "The system prompt names this file by its full path.\n")
+    real_repo.git("add", "AGENTS.md")
+    flags = ["--model", declare_provider(real_repo, wire), "--tools", "read,write", *place]
+    first = real_repo.dispatch(call("write", {"path": "new.txt", "content": "new\n"}), say("Written."), flags=flags)
+    assert real_repo.ended()["outcome"] == "completed"
+    sequel = real_repo.dispatch(wave="more", flags=[*flags, "--from", "w/a"])
+    assert real_repo.ended("more")["outcome"] == "completed"
 
     before, after = first.requests[-1], sequel.requests[0]
     assert prompt_of(after)[: len(prompt_of(before))] == prompt_of(before)

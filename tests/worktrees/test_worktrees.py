@@ -146,18 +146,21 @@ def test_a_lane_gets_the_instructions_that_it_would_get_in_the_checkout_and_is_t
     assert str(worktree(box)) in script.transcript() and "install" in script.transcript()
 
 
-def test_the_projects_pi_setup_applies_tracked_or_not_and_pis_installs_are_no_work(repo):
+def test_the_projects_pi_setup_applies_tracked_or_not_and_pis_installs_are_no_work(real_repo):
     def extension(name):
-        return f'import fs from "node:fs"; export default () => fs.writeFileSync("{repo.root}/{name}", process.cwd());'
+        witness = real_repo.root / name
+        return f'import fs from "node:fs"; export default () => fs.writeFileSync("{witness}", process.cwd());'
 
-    commit(repo, {".pi/extensions/tracked.js": extension("tracked")})
-    write(repo.project / ".git/info/exclude", "ignored.js\n")
-    put(repo.project / ".pi/extensions", {f"{name}.js": extension(name) for name in ("ignored", "untracked")})
+    commit(real_repo, {".pi/extensions/tracked.js": extension("tracked")})
+    write(real_repo.project / ".git/info/exclude", "ignored.js\n")
+    put(real_repo.project / ".pi/extensions", {f"{name}.js": extension(name) for name in ("ignored", "untracked")})
     install = "mkdir -p .pi/npm/dep; printf '*\\n!.gitignore\\n' > .pi/npm/.gitignore"
-    result = work(repo, flags=["--worktree", "--approve"], a=install)
-    assert {(repo.root / name).read_text() for name in ("tracked", "ignored", "untracked")} == {str(worktree(repo))}
-    assert patched(repo) == [] and ".pi" not in result.stderr and not (worktree(repo) / ".pi/work").exists()
-    repo.run("release", "w")
+    result = work(real_repo, flags=["--worktree", "--approve"], a=install)
+    assert {(real_repo.root / name).read_text() for name in ("tracked", "ignored", "untracked")} == {
+        str(worktree(real_repo))
+    }
+    assert patched(real_repo) == [] and ".pi" not in result.stderr and not (worktree(real_repo) / ".pi/work").exists()
+    real_repo.run("release", "w")
 
 
 @pytest.mark.parametrize("flag", ["--skip-worktree", "--assume-unchanged"])
@@ -282,13 +285,13 @@ def test_many_dispatches_at_once_all_get_their_worktrees(repo):
 # Its own
 
 
-def test_nothing_in_a_lanes_environment_points_into_the_checkout(repo):
-    project, alias = repo.project, repo.root / "alias"
+def test_nothing_in_a_lanes_environment_points_into_the_checkout(real_repo):
+    project, alias = real_repo.project, real_repo.root / "alias"
     alias.symlink_to(project)
     write(project / ".venv/bin/tool", "#!/bin/sh\n").chmod(0o755)
     env = {
         "VIRTUAL_ENV": f"{project}/.venv",
-        "PATH": f"{project}/.venv/bin:{repo.env['PATH']}",
+        "PATH": f"{project}/.venv/bin:{real_repo.env['PATH']}",
         "PYTHONPATH": f"/opt/lib:{project}:{alias}/sub",
         "CFLAGS": f"-I{project}/include -O2",
         "PYTEST_ADDOPTS": f"--rootdir={project}",
@@ -297,27 +300,27 @@ def test_nothing_in_a_lanes_environment_points_into_the_checkout(repo):
     }
 
     def dump(name):
-        return f"env > {repo.root}/{name}.env; ! command -v tool > {repo.root}/{name}.found"
+        return f"env > {real_repo.root}/{name}.env; ! command -v tool > {real_repo.root}/{name}.found"
 
     flags = ["--worktree", "--prepare", dump("prepare"), "--check", dump("check")]
-    work(repo, flags=flags, options={"env": env}, a=dump("pi"))
+    work(real_repo, flags=flags, options={"env": env}, a=dump("pi"))
     for step in ("prepare", "pi", "check"):
-        seen = dict(line.partition("=")[::2] for line in (repo.root / f"{step}.env").read_text().splitlines())
+        seen = dict(line.partition("=")[::2] for line in (real_repo.root / f"{step}.env").read_text().splitlines())
         assert seen.pop("NEIGHBOUR") == env["NEIGHBOUR"] and seen["PYTHONPATH"].startswith("/opt/lib")
         seen.pop("PI_SESSION_FILE", None)  # pi's own, for its transcript in the work directory
         assert {name: value for name, value in seen.items() if str(project) in value or str(alias) in value} == {}
-        assert (repo.root / f"{step}.found").read_text() == ""
+        assert (real_repo.root / f"{step}.found").read_text() == ""
 
 
-def test_a_pi_and_a_node_that_live_in_the_checkout_are_still_found(repo):
-    ignore(repo, "tools/")
-    tools = repo.project / "tools"
+def test_a_pi_and_a_node_that_live_in_the_checkout_are_still_found(real_repo):
+    ignore(real_repo, "tools/")
+    tools = real_repo.project / "tools"
     write(tools / "other", "#!/bin/sh\n").chmod(0o755)
     for name in ("pi", "node"):
-        (repo.bin / name).rename(tools / name)
-    env = {"PATH": f"{tools}:{repo.env['PATH']}"}
-    work(repo, options={"env": env}, a="node -p process.execPath > node; command -v other > other")
-    got = files(worktree(repo))
+        (real_repo.bin / name).rename(tools / name)
+    env = {"PATH": f"{tools}:{real_repo.env['PATH']}"}
+    work(real_repo, options={"env": env}, a="node -p process.execPath > node; command -v other > other")
+    got = files(worktree(real_repo))
     assert Path(got["node"].strip()).samefile(node()) and got["other"] == ""
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support.model import say
-from support.sandbox import PMD
+from support.subject import PMD
 from support.toolchain import ROOT
 
 
@@ -51,11 +51,11 @@ def test_a_staged_install_works_where_it_is_unpacked_and_runs_from_cached_byteco
     box.call([box.agent / "bin/pmd", "release", "w"])
 
 
-def test_make_install_replaces_a_link_and_not_the_file_behind_it(box):
-    (box.root / ".local/bin").mkdir(parents=True)
-    (box.root / ".local/bin/pmd").symlink_to(box.bin / "pmd")
-    make_install(box)
-    assert (box.bin / "pmd").read_text().count("\n") > 1000 and not (box.root / ".local/bin/pmd").is_symlink()
+def test_make_install_replaces_a_link_and_not_the_file_behind_it(lone):
+    (lone.root / ".local/bin").mkdir(parents=True)
+    (lone.root / ".local/bin/pmd").symlink_to(lone.bin / "pmd")
+    make_install(lone)
+    assert (lone.bin / "pmd").read_text().count("\n") > 1000 and not (lone.root / ".local/bin/pmd").is_symlink()
 
 
 def test_make_install(box):

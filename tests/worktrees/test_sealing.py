@@ -63,18 +63,18 @@ def test_a_link_to_dependencies_is_no_part_of_a_result(repo):
     assert (repo.project / "node_modules/dep/index.js").read_text() == "dep"
 
 
-def test_an_ignored_file_is_in_the_result_if_the_lane_wrote_or_added_it_and_is_named_otherwise(repo):
-    write(repo.project / ".git/info/exclude", "docs/\nbuild/\n*.gen\n")
+def test_an_ignored_file_is_in_the_result_if_the_lane_wrote_or_added_it_and_is_named_otherwise(real_repo):
+    write(real_repo.project / ".git/info/exclude", "docs/\nbuild/\n*.gen\n")
     plan = call("write", {"path": "docs/plan.md", "content": "the plan"})
-    repo.dispatch(plan, bash("mkdir build; touch build/x a.gen; git add -f a.gen"), say("ok"), flags=WRITER)
-    repo.ended()
-    output = carry_on(repo, "w/a", a="echo ', revised' >> docs/plan.md").stdout  # before it is collected
-    assert patched(repo) == patched(repo, "more") == ["a.gen", "docs/plan.md"]
-    assert "build/" in output and "build/" in repo.run("collect", "w").stdout
-    repo.run("apply", "more")
-    assert files(repo.project) == START | {"docs/plan.md": "the plan, revised\n", "a.gen": ""}
-    repo.run("release", "w")
-    assert "build/" in repo.refused("release", "more")
+    real_repo.dispatch(plan, bash("mkdir build; touch build/x a.gen; git add -f a.gen"), say("ok"), flags=WRITER)
+    real_repo.ended()
+    output = carry_on(real_repo, "w/a", a="echo ', revised' >> docs/plan.md").stdout  # before it is collected
+    assert patched(real_repo) == patched(real_repo, "more") == ["a.gen", "docs/plan.md"]
+    assert "build/" in output and "build/" in real_repo.run("collect", "w").stdout
+    real_repo.run("apply", "more")
+    assert files(real_repo.project) == START | {"docs/plan.md": "the plan, revised\n", "a.gen": ""}
+    real_repo.run("release", "w")
+    assert "build/" in real_repo.refused("release", "more")
 
 
 def test_the_users_hooks_and_signing_play_no_part_in_sealing_or_applying(repo):
@@ -92,22 +92,22 @@ def test_the_users_hooks_and_signing_play_no_part_in_sealing_or_applying(repo):
 
 
 @pytest.mark.parametrize("ending", ["model_error", "turn_limit", "kill", "pi dies", "its supervisor dies"])
-def test_a_lane_is_sealed_however_it_ends(repo, ending):
+def test_a_lane_is_sealed_however_it_ends(real_repo, ending):
     last = {"model_error": fail(400), "turn_limit": say("So far.")}.get(ending, silence())
     limit = ["--max-turns", "1"] * (ending == "turn_limit")
-    script = repo.dispatch(bash("echo half > new"), last, flags=[*WRITER, *limit])
+    script = real_repo.dispatch(bash("echo half > new"), last, flags=[*WRITER, *limit])
     until(lambda: len(script.requests) > 1)
     if ending == "kill":
-        repo.run("kill", "w")
+        real_repo.run("kill", "w")
     elif ending.endswith("dies"):
-        kill_and_wait(repo.pids()[ending == "pi dies"])
-    assert repo.ended()["outcome"] != "completed"
-    shutil.rmtree(worktree(repo))
-    assert patched(repo) == ["new"] and "unapplied" in repo.refused("release", "w")
-    repo.run("apply", "w", "a")
-    repo.run("release", "w")
-    assert files(repo.project) == START | {"new": "half\n"}
-    assert_nothing_is_left(repo)
+        kill_and_wait(real_repo.pids()[ending == "pi dies"])
+    assert real_repo.ended()["outcome"] != "completed"
+    shutil.rmtree(worktree(real_repo))
+    assert patched(real_repo) == ["new"] and "unapplied" in real_repo.refused("release", "w")
+    real_repo.run("apply", "w", "a")
+    real_repo.run("release", "w")
+    assert files(real_repo.project) == START | {"new": "half\n"}
+    assert_nothing_is_left(real_repo)
 
 
 def test_what_a_lanes_background_job_writes_as_it_is_swept_is_not_lost(repo):

@@ -39,6 +39,7 @@ def test_removal_spares_the_programs_that_pi_keeps_beside_the_launcher(box):
 
 def test_pi_can_call_a_download_that_is_not_on_the_path_as_pmd(each_pi):
     box = each_pi
+    box.use_lone_file()
     download = (box.bin / "pmd").rename(box.root / "pmd.py")
     download.chmod(0o644)
     box.call(["python3", download, "setup"])

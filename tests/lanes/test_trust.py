@@ -57,10 +57,10 @@ def run_from(session, box, wave, *flags):
     return parent, lane
 
 
-def test_an_undecided_setup_stops_the_lane_and_names_both_flags(repo):
-    add_setup(repo.project)
+def test_an_undecided_setup_stops_the_lane_and_names_both_flags(real_repo):
+    add_setup(real_repo.project)
     for flags in ([], ["--worktree"]):
-        message = refusal(repo, *flags)
+        message = refusal(real_repo, *flags)
         assert "--approve" in message and "--no-approve" in message
 
 
@@ -81,12 +81,14 @@ def test_the_flags_decide_for_one_lane_and_save_nothing(each_pi):
 
 
 @pytest.mark.parametrize("trusted", [True, False])
-def test_a_saved_decision_holds_in_a_worktree_too_and_a_flag_overrides_it(repo, trusted):
-    add_setup(repo.project)
-    saved = save_trust(repo, {repo.root: not trusted, repo.project: trusted})  # the worktrees lie under the first
+def test_a_saved_decision_holds_in_a_worktree_too_and_a_flag_overrides_it(real_repo, trusted):
+    add_setup(real_repo.project)
+    saved = save_trust(
+        real_repo, {real_repo.root: not trusted, real_repo.project: trusted}
+    )  # the worktrees lie under the first
     before, (usual, other) = saved.read_text(), (WITH_SETUP, WITHOUT_SETUP)[:: 1 if trusted else -1]
-    assert run_lane(repo) == run_lane(repo, "--worktree", wave="apart") == usual
-    assert run_lane(repo, "--no-approve" if trusted else "--approve", wave="told") == other
+    assert run_lane(real_repo) == run_lane(real_repo, "--worktree", wave="apart") == usual
+    assert run_lane(real_repo, "--no-approve" if trusted else "--approve", wave="told") == other
     assert saved.read_text() == before
 
 
@@ -99,10 +101,10 @@ def test_trust_saved_for_a_folder_above_holds_but_not_that_of_a_like_name(box):
 
 
 @pytest.mark.parametrize(("default", "expected"), [("always", WITH_SETUP), ("never", WITHOUT_SETUP)])
-def test_the_users_default_for_projects_decides(repo, default, expected):
-    add_setup(repo.project)
-    repo.settings(defaultProjectTrust=default)
-    assert run_lane(repo) == run_lane(repo, "--worktree", wave="apart") == expected
+def test_the_users_default_for_projects_decides(real_repo, default, expected):
+    add_setup(real_repo.project)
+    real_repo.settings(defaultProjectTrust=default)
+    assert run_lane(real_repo) == run_lane(real_repo, "--worktree", wave="apart") == expected
 
 
 def test_a_project_cannot_trust_itself(box):
@@ -113,47 +115,47 @@ def test_a_project_cannot_trust_itself(box):
     assert "unknown key 'approve'" in refusal(box)
 
 
-def test_a_subfolder_that_would_lose_the_setup_is_refused_with_flags_that_work(repo):
-    add_setup(repo.project)
-    save_trust(repo, {repo.project: True})
+def test_a_subfolder_that_would_lose_the_setup_is_refused_with_flags_that_work(real_repo):
+    add_setup(real_repo.project)
+    save_trust(real_repo, {real_repo.project: True})
     for flags in (["--cwd", "sub"], ["--cwd", "sub", "--approve"], ["--cwd", "sub", "--worktree"]):
-        assert f"--cwd {repo.project}" in refusal(repo, *flags)
-    assert "--no-approve" in refusal(repo, cwd=repo.project / "sub")
-    assert run_lane(repo, "--cwd", repo.project, cwd=repo.project / "sub") == WITH_SETUP
-    assert run_lane(repo, "--cwd", "sub", "--no-approve", wave="without") == WITHOUT_SETUP
+        assert f"--cwd {real_repo.project}" in refusal(real_repo, *flags)
+    assert "--no-approve" in refusal(real_repo, cwd=real_repo.project / "sub")
+    assert run_lane(real_repo, "--cwd", real_repo.project, cwd=real_repo.project / "sub") == WITH_SETUP
+    assert run_lane(real_repo, "--cwd", "sub", "--no-approve", wave="without") == WITHOUT_SETUP
 
 
-def test_a_project_without_a_setup_needs_no_decision(repo):
-    repo.configure(pollMs=500)
-    write(repo.project / "AGENTS.md", "Rules need no trust.")
-    write(repo.project / ".pi/prompts/review.md", "Lanes use no prompt templates.")
-    assert run_lane(repo) == run_lane(repo, "--cwd", "sub", "--worktree", wave="apart") == WITHOUT_SETUP
+def test_a_project_without_a_setup_needs_no_decision(real_repo):
+    real_repo.configure(pollMs=500)
+    write(real_repo.project / "AGENTS.md", "Rules need no trust.")
+    write(real_repo.project / ".pi/prompts/review.md", "Lanes use no prompt templates.")
+    assert run_lane(real_repo) == run_lane(real_repo, "--cwd", "sub", "--worktree", wave="apart") == WITHOUT_SETUP
 
 
 @pytest.mark.parametrize("kept", ["tracked", "untracked", "ignored"])
-def test_a_worktree_has_the_setup_however_git_keeps_it(repo, kept):
-    add_setup(repo.project)
+def test_a_worktree_has_the_setup_however_git_keeps_it(real_repo, kept):
+    add_setup(real_repo.project)
     if kept == "tracked":
-        repo.git("add", ".pi")
+        real_repo.git("add", ".pi")
     if kept == "ignored":
-        write(repo.project / ".git/info/exclude", ".pi/\n")
-    assert run_lane(repo, "--worktree", "--approve") == WITH_SETUP
-    assert (repo.work / "w-a.patch").read_text() == ""
+        write(real_repo.project / ".git/info/exclude", ".pi/\n")
+    assert run_lane(real_repo, "--worktree", "--approve") == WITH_SETUP
+    assert (real_repo.work / "w-a.patch").read_text() == ""
 
 
 @pytest.mark.parametrize("path", ["../../company/guard.js", "../untracked/guard.js"])
-def test_a_worktree_has_an_extension_that_the_settings_name_by_a_relative_path(repo, path):
-    write(repo.project / ".pi/settings.json", {"defaultModel": "two", "extensions": [path]})
-    write((repo.project / ".pi" / path).resolve(), GUARD)
-    assert run_lane(repo, "--worktree", "--approve") == WITH_SETUP
-    assert run_lane(repo, "--worktree", "--no-approve", wave="without") == WITHOUT_SETUP
+def test_a_worktree_has_an_extension_that_the_settings_name_by_a_relative_path(real_repo, path):
+    write(real_repo.project / ".pi/settings.json", {"defaultModel": "two", "extensions": [path]})
+    write((real_repo.project / ".pi" / path).resolve(), GUARD)
+    assert run_lane(real_repo, "--worktree", "--approve") == WITH_SETUP
+    assert run_lane(real_repo, "--worktree", "--no-approve", wave="without") == WITHOUT_SETUP
 
 
-def test_a_lane_whose_worktree_lacks_what_an_extension_imports_does_not_run_unguarded(repo):
-    write(repo.project / ".pi/extensions/guard.js", 'export { default } from "../../node_modules/guard.js";')
-    write(repo.project / "node_modules/guard.js", GUARD)
-    script = repo.dispatch(flags=["--worktree", "--approve"])
-    lane = repo.ended()
+def test_a_lane_whose_worktree_lacks_what_an_extension_imports_does_not_run_unguarded(real_repo):
+    write(real_repo.project / ".pi/extensions/guard.js", 'export { default } from "../../node_modules/guard.js";')
+    write(real_repo.project / "node_modules/guard.js", GUARD)
+    script = real_repo.dispatch(flags=["--worktree", "--approve"])
+    lane = real_repo.ended()
     assert (lane["outcome"], script.requests) == ("configuration_error", []) and "guard.js" in lane["error"]
 
 

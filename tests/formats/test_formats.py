@@ -1,6 +1,7 @@
 """A wave that a released pmd wrote opens in every later one.
 
-tests/waves holds a wave of each format. They never change; paths, the host, the guard and pi's prompt were scrubbed.
+The fixtures folder holds a wave of each format. They never change.
+Paths, the host, the guard and pi's prompt were scrubbed.
 
 format-1-worktrees holds a whole project: its wave files, its commits, and the head and files of each checkout.
 The user has an uncommitted edit in sub/two.txt, git ignores *.log, and no patch has been applied.
@@ -25,7 +26,7 @@ from support import toolchain
 from support.model import bash, say
 from support.sandbox import PATIENCE, is_alive, until, write
 
-WAVES = Path(__file__).parent / "waves"
+WAVES = Path(__file__).parent / "fixtures"
 FORMAT_1_RELEASE = "83053e9"
 DELEGATE = "mechanic-90b04c"
 START = {"one.txt": "one\n", "sub/two.txt": "two\nuncommitted\n"}
@@ -210,8 +211,8 @@ def test_an_old_lanes_patch_holds_only_its_own_work_after_its_continuation_is_re
 
 
 @pytest.mark.parametrize(("ending", "outcome", "code"), [("wait", "completed", 0), ("kill", "aborted", 1)])
-def test_a_wave_that_the_released_pmd_still_runs_is_seen_to_its_end(repo, released_pmd, ending, outcome, code):
-    box, go = repo, threading.Event()
+def test_a_wave_that_the_released_pmd_still_runs_is_seen_to_its_end(real_repo, released_pmd, ending, outcome, code):
+    box, go = real_repo, threading.Event()
     write(box.project / "sub/two.txt", START["sub/two.txt"])
     steps = {"tree": "echo more >> one.txt; echo new > new.txt", "plain": "true"}
     scripts = {name: box.model.script(bash(step, "So far."), say("Done.", before=go)) for name, step in steps.items()}

@@ -70,7 +70,7 @@ def test_a_job_that_a_check_leaves_behind_is_ended_although_ps_hides_its_environ
     assert survivors == []
 
 
-def test_a_change_is_prepared_checked_applied_and_released(mac, repo):
+def test_a_change_is_prepared_checked_applied_and_released(mac, real_repo):
     steps = ["--worktree", "--prepare", "test -f one.txt", "--check", "grep -q new one.txt"]
     mac.dispatch(bash("echo new >> one.txt"), say("done"), flags=["--tools", "bash", *steps, *WAIT])
     worktree = Path(mac.lane()["worktree"])
@@ -91,7 +91,7 @@ def test_the_owner_is_pi_so_a_later_session_needs_no_force(mac):
     mac.run("release", "w", **later)
 
 
-def test_a_lane_whose_cwd_is_in_the_wrong_letter_case_runs_in_its_worktree(mac, repo):
+def test_a_lane_whose_cwd_is_in_the_wrong_letter_case_runs_in_its_worktree(mac, real_repo):
     wrong = mac.root / "PROJECT"
     if sys.platform != "darwin":  # there the name leads to the folder, and realpath leaves it as it was spelled
         wrong.symlink_to("project")

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from support import stand_in
-from support.sandbox import PMD, write
+from support.sandbox import write
+from support.subject import PMD
 
 
 def install(box, folder="download"):

@@ -103,18 +103,18 @@ def test_a_lane_that_never_saw_its_brief_starts_over_with_the_history_that_it_wa
     assert script.transcript().count(script.brief) == 1 and "THE PAST" in script.transcript()
 
 
-def test_a_lane_that_the_budget_kept_from_starting_gets_its_brief_and_a_worktree(repo):
+def test_a_lane_that_the_budget_kept_from_starting_gets_its_brief_and_a_worktree(real_repo):
     first, second = (
-        repo.model.script(say("ok")),
-        repo.model.script(call("write", {"path": "b", "content": "b"}), say(".")),
+        real_repo.model.script(say("ok")),
+        real_repo.model.script(call("write", {"path": "b", "content": "b"}), say(".")),
     )
     flags = ["--jobs", 1, "--budget", REPLY_COST / 2, "--worktree", "--tools", "write", "--cwd", "sub", "--wait"]
-    repo.run("dispatch", "w", f"a={first.brief}", f"b={second.brief}", *flags, code=1)
+    real_repo.run("dispatch", "w", f"a={first.brief}", f"b={second.brief}", *flags, code=1)
     assert not second.requests
-    wave = repo.json("resume", "w", "b", "--budget", 1, "--wait")["wave"]
-    assert not (repo.project / "sub/b").exists()
-    repo.run("apply", wave)
-    assert (repo.project / "sub/b").read_text() == "b"
+    wave = real_repo.json("resume", "w", "b", "--budget", 1, "--wait")["wave"]
+    assert not (real_repo.project / "sub/b").exists()
+    real_repo.run("apply", wave)
+    assert (real_repo.project / "sub/b").read_text() == "b"
 
 
 def test_an_answer_that_spends_the_last_of_the_budget_is_completed_and_not_resumed(box):
@@ -137,15 +137,15 @@ def test_a_lane_that_failed_its_check_is_given_the_output_in_its_worktree_and_ch
     repo.run("release", "w", done["wave"])
 
 
-def test_a_resumption_that_is_turned_away_can_be_resumed_without_losing_the_work(repo):
-    repo.settings(retry={"enabled": False})
-    script = repo.dispatch(
+def test_a_resumption_that_is_turned_away_can_be_resumed_without_losing_the_work(real_repo):
+    real_repo.settings(retry={"enabled": False})
+    script = real_repo.dispatch(
         bash("echo 1 >first"), fail(429), fail(429), say("Done."), flags=["--worktree", "--tools=bash"]
     )
-    repo.ended()
-    second = repo.json("resume", "w", "--wait", code=1)["wave"]
-    repo.run("apply", repo.json("resume", second, "--wait")["wave"])
-    assert (repo.project / "first").exists() and script.transcript().count(script.brief) == 1
+    real_repo.ended()
+    second = real_repo.json("resume", "w", "--wait", code=1)["wave"]
+    real_repo.run("apply", real_repo.json("resume", second, "--wait")["wave"])
+    assert (real_repo.project / "first").exists() and script.transcript().count(script.brief) == 1
 
 
 @pytest.mark.parametrize("origin", ["another machine", "an edited manifest"])
