@@ -34,7 +34,7 @@ def make_install(box, *variables):
     """Install from a copy that is then deleted, and in which nothing may have been left."""
     source = box.root / "source"
     source.mkdir()
-    copies = {shutil.copy(ROOT / name, source / name) for name in ("Makefile", "pmd.py")}
+    copies = {shutil.copy(path, source / path.name) for path in (ROOT / "Makefile", PMD)}
     box.call(["make", "-C", source, "install", *variables])
     assert set(source.iterdir()) == copies
     shutil.rmtree(source)
@@ -66,6 +66,7 @@ def test_make_install(box):
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_pip(box, route):
     shutil.copytree(ROOT, box.root / "source", ignore=shutil.ignore_patterns(".tools", ".git", "tests", ".pi"))
+    shutil.copy(PMD, box.root / "source/pmd.py")
     pip, offline = [sys.executable, "-m", "pip"], ["--no-build-isolation", "--no-index"]
     if route == "wheel":
         box.call([*pip, "wheel", *offline, "./.packaging"], cwd=box.root / "source")

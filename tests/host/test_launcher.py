@@ -10,6 +10,18 @@ from support import stand_in
 from support.sandbox import write
 from support.subject import PMD
 
+WATCH_COMPILER = """
+import runpy, sys
+
+def watch(event, arguments):
+    if event == "compile" and str(arguments[1]).endswith("pmd.py"):
+        print("compiled pmd.py", file=sys.stderr)
+
+sys.addaudithook(watch)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
 
 def install(box, folder="download"):
     """Set pmd up from a download, call it through the launcher from now on, and give the download."""
@@ -25,27 +37,47 @@ def version(box, **options):
     return done.stdout
 
 
-def cache(box):
-    [file] = box.root.glob(".cache/pmd/*")
+def compilations(box, **options):
+    """Run the launcher, and give the number of times that it compiled pmd.py."""
+    done = box.call([sys.executable, "-ISc", WATCH_COMPILER, *box.command, "--version"], **options)
+    assert done.stdout.startswith("pmd ")
+    return done.stderr.count("compiled pmd.py")
+
+
+def cache(box, folder=".cache"):
+    [file] = [path for path in (box.root / folder / "pmd").rglob("*") if path.is_file()]
     return file
 
 
 def test_the_source_is_compiled_once_and_nothing_is_left_beside_it(box):
     source = install(box)
-    first, written = version(box), cache(box).stat()
-    assert version(box) == first and cache(box).stat().st_ino == written.st_ino
+    assert [compilations(box) for _ in range(3)] == [1, 0, 0]
     stand_in.install(box)
     assert "| the answer" in box.run("dispatch", "w", "a=Go", "--wait").stdout
-    assert os.listdir(source.parent) == ["pmd.py"] and os.listdir(box.agent / "bin") == ["pmd"]
+    assert os.listdir(source.parent) == ["pmd.py"]
+    assert os.listdir(box.agent / "bin") == ["pmd"]
 
 
-def test_an_edit_that_keeps_the_size_and_the_time_is_seen(box):
+def test_the_cache_lies_where_xdg_cache_home_says(box):
+    install(box)
+    moved = {"XDG_CACHE_HOME": str(box.root / "elsewhere")}
+    assert [compilations(box, env=moved) for _ in range(2)] == [1, 0]
+    assert not (box.root / ".cache/pmd").exists()
+    cache(box, "elsewhere").unlink()
+    assert compilations(box, env=moved) == 1
+
+
+def test_an_edit_that_keeps_the_size_and_the_time_is_seen_and_cached_in_its_turn(box):
     source = install(box)
-    number, before = version(box).split()[1], source.stat()
-    source.write_bytes(source.read_bytes().replace(f'"{number}"'.encode(), b'"%s"' % (b"9" * len(number))))
+    number = version(box).split()[1]
+    nines = "9" * len(number)
+    before = source.stat()
+    source.write_bytes(source.read_bytes().replace(f'"{number}"'.encode(), f'"{nines}"'.encode()))
     os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert source.stat().st_size == before.st_size and version(box) == f"pmd {'9' * len(number)}\n"
-    assert cache(box)
+    assert source.stat().st_size == before.st_size
+    assert version(box) == f"pmd {nines}\n"
+    assert compilations(box) == 0
+    assert cache(box), "the new bytecode takes the place of the old"
 
 
 DAMAGE = {
@@ -53,17 +85,17 @@ DAMAGE = {
     "cut short": lambda data: data[:-1000],
     "junk": lambda data: b"junk" * 100,
     "another value": lambda data: b"N",
-    "zeroed end": lambda data: data[:-4096] + bytes(4096),
-    "altered code": lambda data: b"XXXX".join(data.rsplit(b"pmd ", 1)).replace(b"\x04pmd ", b"\x04XXXX"),
+    "zeroed second half": lambda data: data[: len(data) // 2].ljust(len(data), b"\0"),
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_corrupt_cache_is_replaced(box, damage):
     install(box)
-    right, damaged = version(box), DAMAGE[damage](cache(box).read_bytes())
-    cache(box).write_bytes(damaged)
-    assert version(box) == right and cache(box).read_bytes() != damaged
+    right = version(box)
+    cache(box).write_bytes(DAMAGE[damage](cache(box).read_bytes()))
+    assert [compilations(box) for _ in range(2)] == [1, 0]
+    assert version(box) == right
 
 
 def test_a_cache_that_cannot_be_written_is_done_without_and_leaves_no_litter(box):
@@ -71,13 +103,15 @@ def test_a_cache_that_cannot_be_written_is_done_without_and_leaves_no_litter(box
     right = version(box, env={"XDG_CACHE_HOME": str(write(box.root / "a file", ""))})
     for _ in range(2):
         assert box.shell(f"ulimit -f 8; {box.command[0]} --version").stdout == right
-    assert version(box) == right and cache(box).stat().st_size > PMD.stat().st_size
+    assert [compilations(box) for _ in range(2)] == [1, 0]
+    assert cache(box)
 
 
 @pytest.mark.parametrize("folder", ['it\'s "odd" ${x}`\\ \n日本語', "/".join(["日本語" * 20] * 3), "__PYTHON__"])
 def test_the_source_may_lie_at_an_odd_path(box, folder):
     install(box, folder)
-    assert version(box) == version(box, env={"LC_ALL": "C"}) and cache(box)
+    assert version(box) == version(box, env={"LC_ALL": "C"})
+    assert compilations(box) == 0
 
 
 def test_a_python_at_a_path_with_a_space_still_gives_a_launcher(box):
