@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.mac import stage_mac
+from support.mac import hides_apples_environments, stage_mac
 from support.model import bash, call, say, silence
 from support.rpc import Session
 from support.sandbox import PATIENCE, is_alive, kill_and_wait, until
@@ -21,11 +21,21 @@ def mac(box):
     return stage_mac(box)
 
 
-def test_ps_shows_no_environment_for_pi_or_for_apples_own_programs(mac):
+def shown_by_ps(box, process):
+    return box.call(["ps", "-E", "-ww", "-p", process.pid, "-o", "command="]).stdout
+
+
+def test_a_protected_macs_ps_shows_no_environment_for_pi_or_for_apples_own_programs(mac):
     ours = mac.spawn(["python3", "-c", "input()"], stdin=-1)
-    pids = [ours.pid, mac.spawn(["sleep", "600"]).pid, Session(mac).process.pid]
-    lines = [mac.call(["ps", "-E", "-ww", "-p", pid, "-o", "command="]).stdout for pid in pids]
-    assert ["SANDBOX=" in line for line in lines] == [True, False, False] and lines[2].split() == ["pi"]
+    apples = mac.spawn(["sleep", "600"])
+    pi = Session(mac).process
+    assert "SANDBOX=" in shown_by_ps(mac, ours)
+    if hides_apples_environments():
+        assert "SANDBOX=" not in shown_by_ps(mac, apples)
+        assert shown_by_ps(mac, pi).split() == ["pi"]
+    else:
+        assert "SANDBOX=" in shown_by_ps(mac, apples)
+        assert shown_by_ps(mac, pi).split()[0] == "pi"
 
 
 def test_a_wave_runs_from_dispatch_to_release(mac):

@@ -4,6 +4,7 @@ import shlex
 import sys
 from pathlib import Path
 
+from . import toolchain
 from .sandbox import LOAD_PMD, write
 
 FEW_DESCRIPTORS = """
@@ -27,8 +28,16 @@ def blind(call):
     return lambda path, **options: call("/no/proc" if in_proc(path) else path, **options)
 
 sys.addaudithook(hide_linux)
-os.readlink, os.path.islink, os.path.exists = map(blind, (os.readlink, os.path.islink, os.path.exists))  # not audited
+# These raise no audit event.
+os.readlink = blind(os.readlink)
+os.path.islink = blind(os.path.islink)
+os.path.exists = blind(os.path.exists)
 """
+
+
+def hides_apples_environments():
+    """System Integrity Protection does that, and GitHub's runners have it off. The staged ps acts as if it were on."""
+    return sys.platform != "darwin" or "status: enabled" in toolchain.output_of("csrutil", "status")
 
 
 def stage_mac(box):
