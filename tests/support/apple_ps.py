@@ -11,6 +11,7 @@ import time
 
 APPLES = {"sh", "bash", "dash", "zsh", "env", "nohup", "sleep", "cat", "tail", "perl", "login"}
 WIDTHS = {"pid": ">5", "ppid": ">5", "pgid": ">5", "stat": "<4", "lstart": "<28", "command": ""}
+LINE_WIDTHS = {0: 79, 1: 131}  # by the number of -w flags; more lift the limit
 
 
 def read(path):
@@ -31,7 +32,9 @@ def command(pid, name, with_environment):
 def row(pid, columns, with_environment, booted_at):
     head, _, tail = read(f"{pid}/stat").rpartition(") ")
     fields = tail.split()
-    state = fields[0].upper().replace("D", "U") + "s" * (fields[3] == pid)
+    state = fields[0].upper().replace("D", "U")
+    if fields[3] == pid:  # it leads its session
+        state += "s"
     started = time.localtime(booted_at + int(fields[19]) // os.sysconf("SC_CLK_TCK"))
     values = {"pid": pid, "ppid": fields[1], "pgid": fields[2], "stat": state, "lstart": time.strftime("%c", started)}
     if "command" in columns:
@@ -39,8 +42,12 @@ def row(pid, columns, with_environment, booted_at):
     return " ".join(format(values[column], WIDTHS[column]) for column in columns)
 
 
-def main(arguments):
-    pids, columns, flags, words = [], [], "", iter(arguments)
+def parse(arguments):
+    """The pids, the columns and the letters of the other flags."""
+    pids = []
+    columns = []
+    flags = ""
+    words = iter(arguments)
     for word in words:
         if word == "-p":
             pids += next(words).split(",")
@@ -52,9 +59,17 @@ def main(arguments):
             sys.exit(f"ps: illegal option -- {word}")
     if unknown := set(columns) - set(WIDTHS):
         sys.exit(f"ps: {unknown.pop()}: keyword not found")
-    booted_at, found = int(read("stat").partition("\nbtime ")[2].split()[0]), False
-    width = None if flags.count("w") > 1 else 131 if "w" in flags else 79
-    for pid in filter(str.isdigit, os.listdir("/proc")) if "A" in flags else pids:
+    return pids, columns, flags
+
+
+def main(arguments):
+    pids, columns, flags = parse(arguments)
+    if "A" in flags:
+        pids = filter(str.isdigit, os.listdir("/proc"))
+    booted_at = int(read("stat").partition("\nbtime ")[2].split()[0])
+    width = LINE_WIDTHS.get(flags.count("w"))
+    found = False
+    for pid in pids:
         try:
             line = row(pid, columns, "E" in flags, booted_at)
         except OSError:

@@ -30,6 +30,7 @@ def work(box, wave="w", flags=("--worktree",), options=None, **commands):
 
 
 def carry_on(box, source, wave="more", **commands):
+    """Run such lanes as continuations of another."""
     return work(box, wave, ["--from", source], **commands)
 
 
@@ -39,10 +40,12 @@ def run_printed_apply(box, output, **options):
 
 
 def worktree(box, wave="w", name="a", **options):
-    return next(Path(lane["worktree"]) for lane in box.json("status", wave, **options)["lanes"] if lane["name"] == name)
+    [lane] = [lane for lane in box.json("status", wave, **options)["lanes"] if lane["name"] == name]
+    return Path(lane["worktree"])
 
 
 def patch(box, wave="w", name="a", **options):
+    """Collect a lane, and give the path of its patch."""
     return Path(box.json("collect", wave, name, code=None, **options)["lanes"][0]["patch"])
 
 
@@ -53,6 +56,7 @@ def patched(box, wave="w", name="a", **options):
 
 
 def put(folder, contents):
+    """Write files, given by name."""
     for name, content in contents.items():
         write(folder / name, content)
 
@@ -64,23 +68,27 @@ def commit(box, contents):
 
 
 def ignore(box, *patterns):
+    """Commit a .gitignore."""
     commit(box, {".gitignore": "".join(f"{pattern}\n" for pattern in patterns)})
 
 
 def files(folder):
     """The text of each file in a checkout, or where it leads, outside git's and pi's own folders."""
-    paths = (path for path in folder.rglob("*") if path.relative_to(folder).parts[0] not in (".git", ".pi"))
-    return {
-        str(path.relative_to(folder)): f"-> {os.readlink(path)}"
-        if path.is_symlink()
-        else path.read_bytes().decode("latin-1")
-        for path in paths
-        if path.is_symlink() or path.is_file()
-    }
+    contents = {}
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder)
+        if name.parts[0] in (".git", ".pi"):
+            continue
+        if path.is_symlink():
+            contents[str(name)] = f"-> {os.readlink(path)}"
+        elif path.is_file():
+            contents[str(name)] = path.read_bytes().decode("latin-1")
+    return contents
 
 
 def assert_nothing_is_left(box):
-    assert box.files() == [] and not list(box.root.glob(".local/state/pmd/worktrees/*"))
+    assert box.files() == []
+    assert not list(box.root.glob(".local/state/pmd/worktrees/*"))
     assert len(box.git("worktree", "list").splitlines()) == 1
     assert box.git("for-each-ref", "--format=%(refname)") == box.git("symbolic-ref", "HEAD")
 
@@ -89,7 +97,8 @@ class Gate:
     """A shell command that, while the gate is shut, says that it has come and waits."""
 
     def __init__(self, box, name="gate"):
-        self.flag, self.arrivals = box.root / f"{name}.shut", box.root / f"{name}.pids"
+        self.flag = box.root / f"{name}.shut"
+        self.arrivals = box.root / f"{name}.pids"
         self.command = (
             f"[ ! -e {self.flag} ] || echo $$ >> {self.arrivals}; while [ -e {self.flag} ]; do sleep 0.1; done"
         )

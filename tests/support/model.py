@@ -57,10 +57,12 @@ def fail(status):
 
 
 def silence():
+    """A reply that never begins, unless the test sets its `before`."""
     return Reply(before=threading.Event())
 
 
 def stall(*chunks):
+    """A reply that never ends, unless the test sets its `after`."""
     return Reply(chunks=chunks, after=threading.Event())
 
 
@@ -92,6 +94,7 @@ class Script:
         return tools_of(self.requests[0])
 
     def transcript(self):
+        """All the text that the model saw in the last request."""
         return "\n".join(text_of(message) for message in messages_of(self.requests[-1]))
 
 
@@ -101,8 +104,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         try:
             body = self.rfile.read(int(self.headers["Content-Length"]))
-            request = json.loads(unzstd(body) if self.headers["Content-Encoding"] == "zstd" else body)
-            self.answer(request)
+            if self.headers["Content-Encoding"] == "zstd":
+                body = unzstd(body)
+            self.answer(json.loads(body))
         except (OSError, json.JSONDecodeError):
             pass  # the lane was killed in mid-request
 
@@ -147,6 +151,7 @@ class Handler(BaseHTTPRequestHandler):
             wire.call(name, arguments)
 
     def hold(self, gate):
+        """Wait for an event, if there is one, or until the model is closed."""
         while gate and not gate.wait(0.2):
             if self.server.closed:
                 raise ConnectionAbortedError
@@ -163,7 +168,8 @@ class Model(ThreadingHTTPServer):
         self.closed = False
         self.limit = limit  # of requests at once; one more gets a 429, and no script sees it
         self.peak = 0  # the most requests at once, counting one that was turned away
-        self.active = self.turned_away = 0
+        self.active = 0
+        self.turned_away = 0
         self.counting = threading.Lock()
         self.scripts = {}
         self.unscripted = Script("", (say("A summary of the work so far."),), None)
@@ -184,13 +190,16 @@ class Model(ThreadingHTTPServer):
         with self.counting:
             admitted = self.limit is None or self.active < self.limit
             self.peak = max(self.peak, self.active + 1)
-            self.active += admitted
-            self.turned_away += not admitted
+            if admitted:
+                self.active += 1
+            else:
+                self.turned_away += 1
         try:
             yield admitted
         finally:
-            with self.counting:
-                self.active -= admitted
+            if admitted:
+                with self.counting:
+                    self.active -= 1
 
     def script(self, *steps, checkpoint=None, brief=None):
         script = Script(brief or f"Do task #{len(self.scripts) + 1}#", steps, checkpoint)
@@ -198,10 +207,12 @@ class Model(ThreadingHTTPServer):
         return script
 
     def script_for(self, request):
+        """The script whose brief the conversation named last."""
         marker = re.compile("|".join(map(re.escape, list(self.scripts))) or "$^")
         messages = messages_of(request)
-        compacting = "summarization assistant" in text_of(messages[0])
-        for message in () if compacting else reversed(messages):
+        if "summarization assistant" in text_of(messages[0]):  # pi is compacting
+            return self.unscripted
+        for message in reversed(messages):
             if message["role"] == "user" and (found := marker.search(text_of(message))):
                 return self.scripts[found[0]]
         return self.unscripted

@@ -28,7 +28,8 @@ def declare_provider(box, wire):
         "apiKey": codex_key() if wire == "codex" else "unused",
         "models": [{"id": "one", "cost": PRICES, "reasoning": True}],
     }
-    models, settings = (json.loads((box.agent / name).read_text()) for name in ("models.json", "settings.json"))
+    models = json.loads((box.agent / "models.json").read_text())
+    settings = json.loads((box.agent / "settings.json").read_text())
     models["providers"][f"scripted-{wire}"] = provider
     write(box.agent / "models.json", models)
     write(box.agent / "settings.json", settings | {"transport": "sse"})  # or Codex tries a WebSocket first

@@ -42,9 +42,11 @@ class Session:
         return [event for event in list(self.events) if event["type"] == kind]
 
     def ui(self, method, field):
+        """One field of each call that an extension has made to this method of the UI."""
         return [event.get(field) for event in self.of_type("extension_ui_request") if event["method"] == method]
 
     def footer(self):
+        """What the footer shows now, or None."""
         return [None, *self.ui("setStatus", "statusText")][-1]
 
     def notices(self):

@@ -18,7 +18,8 @@ from .subject import FROM_BYTECODE, PMD
 
 QUICK_PI = Path(__file__).with_name("quick_pi.py")
 PATIENCE = 90  # seconds; only a failing test waits this long
-node, pi = lru_cache(toolchain.node), lru_cache(toolchain.pi)
+node = lru_cache(toolchain.node)
+pi = lru_cache(toolchain.pi)
 
 # A plain module takes any new attribute, so a patch of a global that was renamed would change nothing.
 LOAD_PMD = f"""
@@ -46,6 +47,7 @@ def until(condition, patience=PATIENCE):
 
 
 def ps_field(pid, field):
+    """One column of ps for a process, or "" if there is no such process."""
     return toolchain.output_of("ps", "-o", f"{field}=", "-p", str(pid))
 
 
@@ -61,17 +63,24 @@ def kill_and_wait(*pids):
 
 
 def write(path, content):
+    """Write bytes, text, or any other value as JSON. Makes the folder, and gives the path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if not isinstance(content, (str, bytes)):
         content = json.dumps(content)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    if isinstance(content, str):
+        content = content.encode()
+    path.write_bytes(content)
     return path
 
 
 class Sandbox:
+    """It starts with a plain copy of pmd.py and the real pi, both in `bin`, which leads its PATH."""
+
     def __init__(self, root, pi_version=toolchain.NEWEST_PI):
         self.root = Path(root).resolve()
-        self.agent, self.project, self.bin = (self.root / name for name in ("agent", "project", "bin"))
+        self.agent = self.root / "agent"
+        self.project = self.root / "project"
+        self.bin = self.root / "bin"
         for folder in (self.agent, self.project, self.bin, self.root / "tmp"):
             folder.mkdir(parents=True)
         self.use_lone_file()
@@ -87,7 +96,8 @@ class Sandbox:
             "PI_OFFLINE": "1",
             "SANDBOX": os.urandom(8).hex(),
         }
-        self.model, self.children = Model(), []
+        self.model = Model()
+        self.children = []
         self.declare_models()
         self.settings()
 
@@ -111,10 +121,12 @@ class Sandbox:
         write(self.agent / "models.json", {"providers": providers})
 
     def settings(self, **more):
+        """Write pi's global settings."""
         usual = {"defaultProvider": "scripted", "defaultModel": "one", "retry": {"baseDelayMs": 10}}
         write(self.agent / "settings.json", usual | more)
 
     def configure(self, **settings):
+        """Write pmd's config for the project."""
         return write(self.project / ".pi/pi-minimal-dispatch.json", settings)
 
     def extension(self, body):
@@ -123,6 +135,7 @@ class Sandbox:
         write(self.agent / "extensions/test.js", source)
 
     def program(self, name, script):
+        """Put a shell script on the PATH."""
         path = self.bin / name
         path.unlink(missing_ok=True)
         write(path, f"#!/bin/sh\n{script}\n").chmod(0o755)
@@ -138,6 +151,7 @@ class Sandbox:
         return self.project / ".pi/work"
 
     def files(self):
+        """The names of the waves' files in the work directory."""
         return sorted(path.name for path in self.work.glob("*") if path.name not in (".gitignore", ".ignore"))
 
     def spawn(self, argv, env=None, **options):
@@ -148,17 +162,21 @@ class Sandbox:
         return child
 
     def start(self, *args, **options):
+        """Start pmd, and do not wait for it."""
         return self.spawn([*self.command, *args], **options)
 
     def call(self, argv, code=0, stdin=None, **options):
         """Run a program to its end, and check its exit code unless that is None."""
-        child = self.spawn(argv, **options, **({} if stdin is None else {"stdin": subprocess.PIPE}))
+        if stdin is not None:
+            options["stdin"] = subprocess.PIPE
+        child = self.spawn(argv, **options)
         out, err = child.communicate(stdin, timeout=PATIENCE * 2)
         assert "Traceback" not in err, err
         assert code in (None, child.returncode), f"exit {child.returncode}\n{out}\n{err}"
         return subprocess.CompletedProcess(argv, child.returncode, out, err)
 
     def run(self, *args, **options):
+        """Run pmd to its end."""
         return self.call([*self.command, *args], **options)
 
     def shell(self, line, **options):
@@ -168,6 +186,7 @@ class Sandbox:
         return json.loads(self.run(*args, "--json", **options).stdout)
 
     def refused(self, *args, **options):
+        """Run pmd, expect exit code 2, and give its stderr."""
         return self.run(*args, code=2, **options).stderr
 
     def dispatch(self, *steps, flags=(), wave="w", checkpoint=None, **options):
@@ -177,27 +196,32 @@ class Sandbox:
         return script
 
     def lane(self, wave="w", **options):
+        """The status of a wave's first lane."""
         return self.json("status", wave, **options)["lanes"][0]
 
     def ended(self, wave="w", **options):
+        """Wait for a wave, and give the status of its first lane."""
         lane = self.json("wait", wave, "--wait-sec", PATIENCE, code=None, **options)["lanes"][0]
         assert lane["outcome"], lane
         return lane
 
     def artifact(self, wave="w"):
+        """Wait for a wave, collect it, and give the text of its first lane's artifact."""
         self.ended(wave)
         return Path(self.json("collect", wave, code=None)["lanes"][0]["artifact"]).read_text("utf-8")
 
     def record(self, stem="w-a"):
+        """A lane's record, with the last value of each key."""
         lines = (self.work / f"{stem}.record.jsonl").read_text().splitlines()
         return {key: value for line in lines for key, value in json.loads(line).items()}
 
     def pids(self, stem="w-a"):
-        """Of a running lane's supervisor and pi."""
+        """The pids of a running lane's supervisor and pi."""
         pid = until(lambda: self.record(stem).get("lstart") and self.record(stem)["pid"])
         return int(ps_field(pid, "ppid")), pid
 
     def pid_in(self, name):
+        """Wait for a file in the project to hold a pid, and give that."""
         path = self.project / name
         return int(until(lambda: path.exists() and path.read_text().strip()))
 

@@ -36,5 +36,6 @@ class Terminal:
         until(lambda: self.text.count(text) >= times)
 
     def finish(self):
+        """Wait for the end, reading so that pmd is never blocked, and give all that was shown."""
         until(lambda: self.text is not None and self.process.poll() is not None)
         return self.text

@@ -19,6 +19,7 @@ ESLINT_PACKAGES = ["eslint@10.17.0", "@eslint/js@10.0.1"]
 
 
 def output_of(*argv):
+    """A command's stdout, or "" if it fails."""
     try:
         return subprocess.run(argv, capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
@@ -30,6 +31,7 @@ def version_of(text):
 
 
 def once(folder, wanted, *commands):
+    """Fill a folder by running commands, unless it already holds what is wanted."""
     stamp = folder / ".installed"
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Installing {wanted}", file=sys.stderr)
@@ -52,6 +54,7 @@ def node():
 
 
 def npm(*words):
+    """The command line of an npm that runs on that Node."""
     return ["env", f"PATH={node().parent}{os.pathsep}{os.environ['PATH']}", "npm", *words]
 
 
@@ -96,6 +99,7 @@ def pythons():
 
 
 def venv(name, python, packages):
+    """The bin folder of a virtual environment with these packages."""
     folder = TOOLS / name
     install = [folder / "bin/python", "-m", "pip", "install", "-q", "--disable-pip-version-check"]
     once(folder, f"{name}: {' '.join(packages)}", [python, "-m", "venv", folder], install + packages)

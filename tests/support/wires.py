@@ -9,7 +9,8 @@ import json
 from dataclasses import dataclass
 from typing import Optional
 
-CACHED_TOKENS, OUTPUT_TOKENS = 200, 50
+CACHED_TOKENS = 200
+OUTPUT_TOKENS = 50
 ERROR_EVENT = "error event"
 FAILURE = "scripted failure in mid-stream"
 IDS = itertools.count(1)
@@ -53,7 +54,9 @@ class Chat:
     """Chat completions. All text is one block."""
 
     def __init__(self, out, model, reply):
-        self.out, self.model, self.reply = out, model, reply
+        self.out = out
+        self.model = model
+        self.reply = reply
         self.calls = itertools.count()
 
     def send(self, data):
@@ -91,7 +94,9 @@ class NamedEvents:
     """What the other formats share: events with names, and numbered blocks that open and close."""
 
     def __init__(self, out, model, reply):
-        self.out, self.model, self.reply = out, model, reply
+        self.out = out
+        self.model = model
+        self.reply = reply
         self.index = -1
         self.block = None  # the open text block
         self.said = ""  # all of its text so far
@@ -103,7 +108,9 @@ class NamedEvents:
     def next_block(self):
         if self.block:
             self.close_text()
-        self.index, self.block, self.said = self.index + 1, None, ""
+        self.index += 1
+        self.block = None
+        self.said = ""
 
     def text(self, chunk):
         if isinstance(chunk, Block) or not self.block:
@@ -172,8 +179,11 @@ class Responses(NamedEvents):
         self.send(event, output_index=self.index, content_index=0, delta=text)
 
     def close_text(self):
-        kind, key = ("refusal", "refusal") if self.block.refusal else ("output_text", "text")
-        self.send_message("response.output_item.done", [{"type": kind, key: self.said}])
+        if self.block.refusal:
+            part = {"type": "refusal", "refusal": self.said}
+        else:
+            part = {"type": "output_text", "text": self.said}
+        self.send_message("response.output_item.done", [part])
 
     def call(self, name, arguments):
         self.next_block()
