@@ -1,10 +1,10 @@
 PYTHON ?= python3
 PREFIX ?= $(HOME)/.local
 
-.PHONY: test lint demo soak bench install
+.PHONY: test test-all lint demo soak bench install
 
-test: lint
-	@$(PYTHON) tests/check.py test $(ARGS)
+test test-all: lint
+	@$(PYTHON) tests/check.py $@ $(ARGS)
 
 lint:
 	@$(PYTHON) tests/check.py lint

@@ -1,4 +1,4 @@
-"""`make lint` and `make test`: install the tools, then run them."""
+"""`make lint`, `make test` and `make test-all`: install the tools, then run them."""
 
 import os
 import runpy
@@ -8,17 +8,23 @@ import sys
 from support import toolchain
 
 NONE_SELECTED = 5  # pytest's exit code
+WORKERS = min(2 * os.cpu_count(), 12)  # tests spend about half of their time waiting
+QUICK = ["-m", "not slow and not crowd", "-n", WORKERS]
+ALL_BUT_CROWDS = ["-m", "not crowd", "-n", WORKERS]
+CROWDS = ["-m", "crowd"]
 
 
-def run(*argv, ok=0):
+def run(*argv, tolerated=0):
+    """Run a tool, and exit if it fails. Gives its exit code."""
     code = subprocess.run([*map(str, argv)], cwd=toolchain.ROOT, check=False).returncode
-    if code not in (0, ok):
+    if code not in (0, tolerated):
         sys.exit(1)
     return code
 
 
 def lint():
-    tools = toolchain.venv("lint", [*toolchain.pythons().values()][-1], toolchain.LINT_PACKAGES)
+    *_, newest_python = toolchain.pythons().values()
+    tools = toolchain.venv("lint", newest_python, toolchain.LINT_PACKAGES)
     run(tools / "ruff", "check", ".")
     run(tools / "ruff", "format", "--check", ".")
     run(tools / "mypy", "--strict", "--python-version=3.9", "--cache-dir=.tools/mypy", "pmd.py")
@@ -26,28 +32,48 @@ def lint():
 
 
 def lint_javascript():
-    eslint, texts = toolchain.eslint(), runpy.run_path(str(toolchain.ROOT / "pmd.py"))
+    """Lint the scripts that pmd.py holds as text, and their tests."""
+    eslint = toolchain.eslint()
+    texts = runpy.run_path(str(toolchain.ROOT / "pmd.py"))
     files = {toolchain.TOOLS / f"eslint/{name}.mjs": texts[name] for name in ("GUARD", "HOST_EXTENSION")}
     for path, source in files.items():
         path.write_text(source, "utf-8")
     run(toolchain.node(), eslint, "--config", ".eslint.config.mjs", "--max-warnings=0", *files, "tests")
 
 
-def test(*pytest_arguments):
-    newest = os.environ["PMD_TEST_PI"] = toolchain.pi_version(toolchain.NEWEST_PI)
-    toolchain.pi(newest)
+def install_pi():
+    """Install the newest pi before the workers could race to, and tell them its exact version."""
+    version = toolchain.pi_version(toolchain.NEWEST_PI)
+    os.environ["PMD_TEST_PI"] = version
+    toolchain.pi(version)
+
+
+def pytest(python_version, python, arguments):
+    """Run pytest, and give whether it selected any test."""
+    tools = toolchain.venv(f"python-{python_version}", python, toolchain.TEST_PACKAGES)
+    print(f"Testing pi {os.environ['PMD_TEST_PI']} on Python {python_version}: {arguments[1]}", flush=True)
+    return run(tools / "pytest", "-c", ".pytest.ini", *arguments, tolerated=NONE_SELECTED) == 0
+
+
+def test(*arguments):
+    """The quick tests, on the oldest Python."""
+    install_pi()
+    oldest, *_ = toolchain.pythons().items()
+    if not pytest(*oldest, [*QUICK, *arguments]):
+        sys.exit("No test was selected. Slow ones run only in `make test-all`.")
+
+
+def test_all(*arguments):
+    """Every test on the oldest Python, and the quick ones on the newest."""
+    install_pi()
     toolchain.pi(toolchain.OLDEST_PI)
-    workers = min(2 * os.cpu_count(), 12)  # tests spend about half of their time waiting
-    scope = []
-    for version, python in toolchain.pythons().items():
-        tools = toolchain.venv(f"python-{version}", python, toolchain.TEST_PACKAGES)
-        print(f"Testing pi {newest} on Python {version}", *scope, flush=True)
-        pytest = [tools / "pytest", "-c", ".pytest.ini", *scope, *pytest_arguments]
-        parts = (["-m", "crowd"], ["-m", "not crowd", "-n", workers])
-        if min(run(*pytest, *part, ok=NONE_SELECTED) for part in parts):
-            sys.exit("No test was selected.")
-        scope = ["-k", f"not {toolchain.OLDEST_PI}"]  # how the pis differ does not depend on Python
+    oldest, *others = toolchain.pythons().items()
+    selected = [pytest(*oldest, [*part, *arguments]) for part in (ALL_BUT_CROWDS, CROWDS)]
+    if not any(selected):
+        sys.exit("No test was selected.")
+    for python in others:
+        pytest(*python, [*QUICK, *arguments])
 
 
 if __name__ == "__main__":
-    {"lint": lint, "test": test}[sys.argv[1]](*sys.argv[2:])
+    {"lint": lint, "test": test, "test-all": test_all}[sys.argv[1]](*sys.argv[2:])

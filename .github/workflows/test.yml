@@ -45,6 +45,6 @@ jobs:
         run: sudo apt-get update && sudo apt-get install -y ripgrep fd-find
       - if: runner.os == 'macOS'
         run: brew install ripgrep fd
-      - run: make test
+      - run: make test-all
         env:
           PMD_TEST_PI: ${{ github.event_name == 'schedule' && 'latest' || inputs.pi }}
