@@ -1,4 +1,7 @@
-"""Sandboxes. `box`, `each_pi` and `real_repo` have the real pi; `quick` and `repo` have support/quick_pi.py."""
+"""Sandboxes. `box`, `each_pi` and `real_repo` have the real pi; `quick` and `repo` have support/quick_pi.py.
+
+A test that asks for several of these gets one sandbox under each name, unless one of them is `each_pi`.
+"""
 
 import signal
 import sys

@@ -49,44 +49,44 @@ def test_streamed_fragments_survive_a_kill(each_pi):
     assert "Effects on disk" not in text
 
 
-def test_short_answers_are_printed_whole_and_long_ones_share_the_rest(box):
+def test_short_answers_are_printed_whole_and_long_ones_share_the_rest(quick):
     answers = {"short": "tiny", "big": "A" + "b" * 40_000 + "Z", "huge": "c" * 2_000_000}
-    lanes = [f"{name}={box.model.script(say(text)).brief}" for name, text in answers.items()]
-    printed = box.run("dispatch", "w", *lanes, "--wait", "90").stdout
+    lanes = [f"{name}={quick.model.script(say(text)).brief}" for name, text in answers.items()]
+    printed = quick.run("dispatch", "w", *lanes, "--wait", "90").stdout
     assert "\n| tiny\n" in printed and 22_000 < len(printed) <= 24_000
     assert all(piece in printed for piece in ("| Abb", "bbZ\n", "text: .pi/work/w-big.md", "text: .pi/work/w-huge.md"))
-    assert {name: (box.work / f"w-{name}.md").read_text() for name in answers} == answers
+    assert {name: (quick.work / f"w-{name}.md").read_text() for name in answers} == answers
 
 
-def test_model_text_cannot_put_escapes_on_a_terminal(box):
+def test_model_text_cannot_put_escapes_on_a_terminal(quick):
     nasty = "a\x1b]0;title\x07b\x9b31mc\rd\u2028e"
-    box.dispatch(bash("printf '\\033[2J' >&2; false # \x1b[1m"), say(nasty), flags=["--tools", "bash"])
-    assert box.artifact() == nasty.replace("\r", "\n") and b"\r" in (box.work / "w-a.md").read_bytes()
+    quick.dispatch(bash("printf '\\033[2J' >&2; false # \x1b[1m"), say(nasty), flags=["--tools", "bash"])
+    assert quick.artifact() == nasty.replace("\r", "\n") and b"\r" in (quick.work / "w-a.md").read_bytes()
     for words in (["collect", "w", "--print"], ["status"], ["log", "w", "a"], ["status", "--json"]):
-        assert not set(box.run(*words).stdout) & set("\x1b\x07\x9b")
-    assert box.json("collect", "w", "--print")["lanes"][0]["text"] == nasty
+        assert not set(quick.run(*words).stdout) & set("\x1b\x07\x9b")
+    assert quick.json("collect", "w", "--print")["lanes"][0]["text"] == nasty
 
 
-def test_collect_does_not_overwrite_what_the_user_wrote(box):
-    box.dispatch()
-    box.ended()
-    mine = write(box.work / "w-a.md", "my notes")
-    [lane] = json.loads(box.run("collect", "w", "--print", "--json", code=1).stdout)["lanes"]
+def test_collect_does_not_overwrite_what_the_user_wrote(quick):
+    quick.dispatch()
+    quick.ended()
+    mine = write(quick.work / "w-a.md", "my notes")
+    [lane] = json.loads(quick.run("collect", "w", "--print", "--json", code=1).stdout)["lanes"]
     assert mine.read_text() == "my notes"
     assert lane["text"] == "the answer" and "move it" in lane["reason"]
-    assert "not collected" in box.refused("release", "w")
+    assert "not collected" in quick.refused("release", "w")
 
 
-def test_a_reader_that_goes_away_causes_no_traceback(box):
-    box.dispatch(say("line\n" * 100_000))
-    box.ended()
-    assert box.shell("pmd log w a | head -1").stderr == ""
+def test_a_reader_that_goes_away_causes_no_traceback(quick):
+    quick.dispatch(say("line\n" * 100_000))
+    quick.ended()
+    assert quick.shell("pmd log w a | head -1").stderr == ""
 
 
-def test_interrupting_a_waiting_dispatch_leaves_the_lanes_running(box):
-    script = box.model.script(silence())
-    call = box.start("dispatch", "w", f"a={script.brief}", "--wait", "600")
+def test_interrupting_a_waiting_dispatch_leaves_the_lanes_running(quick):
+    script = quick.model.script(silence())
+    call = quick.start("dispatch", "w", f"a={script.brief}", "--wait", "600")
     until(lambda: script.requests)
     call.send_signal(signal.SIGINT)
     assert call.communicate()[1].endswith("Stop: pmd kill w\n") and call.returncode == 130
-    assert box.lane()["state"] == "running"
+    assert quick.lane()["state"] == "running"

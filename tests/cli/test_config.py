@@ -4,6 +4,8 @@ import pytest
 
 from support.sandbox import write
 
+pytestmark = pytest.mark.usefixtures("quick")
+
 NAME = "pi-minimal-dispatch.json"
 
 

@@ -8,21 +8,22 @@ from support import stand_in
 
 
 @pytest.fixture
-def quick(box):
+def canned(box):
+    """A sandbox whose lanes answer at once, whatever their brief."""
     stand_in.install(box)
     return box
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("10m", 600), ("90s", 90), ("1.5h", 5400), ("2min", 120), ("45", 45)])
-def test_a_time_may_have_a_unit(quick, text, seconds):
+def test_a_time_may_have_a_unit(canned, text, seconds):
     assert (
-        quick.json("dispatch", "w", "a=Go", "--deadline", text, "--grace", "5s")["lanes"][0]["deadlineSec"] == seconds
+        canned.json("dispatch", "w", "a=Go", "--deadline", text, "--grace", "5s")["lanes"][0]["deadlineSec"] == seconds
     )
 
 
 @pytest.mark.parametrize("flag", ["--deadline=10x", "--deadline=0m", "--jobs=0", "--jobs=1.5", "--budget=nan"])
-def test_a_value_that_means_nothing_is_refused(quick, flag):
-    assert flag.partition("=")[0] in quick.refused("dispatch", "w", "a=Go", flag) and not quick.work.exists()
+def test_a_value_that_means_nothing_is_refused(canned, flag):
+    assert flag.partition("=")[0] in canned.refused("dispatch", "w", "a=Go", flag) and not canned.work.exists()
 
 
 @pytest.mark.parametrize(
@@ -37,18 +38,18 @@ def test_a_value_that_means_nothing_is_refused(quick, flag):
         "--wait 2fa a=Go",
     ],
 )
-def test_wait_needs_no_time_wherever_it_stands(quick, line):
-    assert "| the answer" in quick.shell(f"pmd dispatch {line}").stdout
+def test_wait_needs_no_time_wherever_it_stands(canned, line):
+    assert "| the answer" in canned.shell(f"pmd dispatch {line}").stdout
 
 
-def test_wait_takes_wait_and_a_lane_may_follow_a_slash(quick):
-    quick.run("dispatch", "w", "a=Go", "b=Go")
+def test_wait_takes_wait_and_a_lane_may_follow_a_slash(canned):
+    canned.run("dispatch", "w", "a=Go", "b=Go")
     for words in (["--wait", 60], ["--wait"], ["--wait-sec", "1m"]):
-        quick.run("wait", "w", *words)
+        canned.run("wait", "w", *words)
     for verb in ("collect", "status", "wait", "kill"):
-        assert [lane["name"] for lane in quick.json(verb, "w/b")["lanes"]] == ["b"]
-    assert [lane["name"] for lane in quick.json("collect", "w/b", "w/a")["lanes"]] == ["b", "a"]
-    assert "the answer" in quick.run("log", "w/a").stdout
+        assert [lane["name"] for lane in canned.json(verb, "w/b")["lanes"]] == ["b"]
+    assert [lane["name"] for lane in canned.json("collect", "w/b", "w/a")["lanes"]] == ["b", "a"]
+    assert "the answer" in canned.run("log", "w/a").stdout
 
 
 @pytest.mark.parametrize(
@@ -64,9 +65,9 @@ def test_wait_takes_wait_and_a_lane_may_follow_a_slash(quick):
         ("dispatch w --tool read a=Go", "dispatch w --tools read a=Go"),
     ],
 )
-def test_a_near_miss_gets_a_corrected_command_that_works(quick, guess, right):
-    assert quick.shell(f"pmd {guess}", code=2).stderr.endswith(f" pmd {right}\n") and not quick.work.exists()
-    quick.shell(f"pmd {right}")
+def test_a_near_miss_gets_a_corrected_command_that_works(canned, guess, right):
+    assert canned.shell(f"pmd {guess}", code=2).stderr.endswith(f" pmd {right}\n") and not canned.work.exists()
+    canned.shell(f"pmd {right}")
 
 
 def test_a_name_in_use_gets_a_free_one_and_no_advice_to_release_the_source(box):

@@ -10,16 +10,16 @@ from support.terminal import Terminal
 ESCAPE = re.compile(r"\x1b\[\d*[A-Za-z]|\r")
 
 
-def test_the_line_counts_the_waves_in_flight_and_is_otherwise_empty(box):
-    assert box.run("status", "--line").stdout == ""
-    box.run("dispatch", "old", "a=hello", "--wait", "60")
-    hang = box.model.script(silence()).brief
-    box.run("dispatch", "w", "done=hello", f"b={hang}", f"c={hang}", f"dead={hang}")
-    box.run("wait", "w", "done")
-    box.run("kill", "w", "dead")
-    assert box.run("status", "--line").stdout == "lanes: 2 running · 1 settled · 1 failed\n"
-    box.run("kill", "w")
-    assert box.run("status", "--line").stdout == ""
+def test_the_line_counts_the_waves_in_flight_and_is_otherwise_empty(quick):
+    assert quick.run("status", "--line").stdout == ""
+    quick.run("dispatch", "old", "a=hello", "--wait", "60")
+    hang = quick.model.script(silence()).brief
+    quick.run("dispatch", "w", "done=hello", f"b={hang}", f"c={hang}", f"dead={hang}")
+    quick.run("wait", "w", "done")
+    quick.run("kill", "w", "dead")
+    assert quick.run("status", "--line").stdout == "lanes: 2 running · 1 settled · 1 failed\n"
+    quick.run("kill", "w")
+    assert quick.run("status", "--line").stdout == ""
 
 
 def test_activity_tells_a_tool_from_a_wait_a_stream_and_a_retry(box):
@@ -43,33 +43,33 @@ def test_activity_tells_a_tool_from_a_wait_a_stream_and_a_retry(box):
         assert "bash: sleep 600" in terminal.finish()
 
 
-def test_columns_align_and_fit_and_colour_needs_a_terminal(box):
-    wide = box.model.script(call("read", {"path": "日本語" * 40}), say("ok")).brief
-    box.run(
+def test_columns_align_and_fit_and_colour_needs_a_terminal(quick):
+    wide = quick.model.script(call("read", {"path": "日本語" * 40}), say("ok")).brief
+    quick.run(
         "dispatch",
         "w",
         f"a={wide}",
-        f"longer-name={box.model.script(fail(401)).brief}",
+        f"longer-name={quick.model.script(fail(401)).brief}",
         "--wait",
         "60",
         code=1,
     )
-    first, second, _ = box.run("status", "w").stdout.splitlines()
+    first, second, _ = quick.run("status", "w").stdout.splitlines()
     assert first.index("settled") == second.index("settled") and first.index("$") == second.index("$")
     assert "\x1b" not in first
-    with Terminal(box, "status", "w", columns=140) as terminal:
+    with Terminal(quick, "status", "w", columns=140) as terminal:
         text = terminal.finish()
     assert "\x1b[32msettled  completed\x1b[0m" in text
     assert 135 < max(len(line) + len(re.findall("[日本語]", line)) for line in ESCAPE.sub("", text).split("\n")) <= 140
-    with Terminal(box, "status", "w", env={"NO_COLOR": "1"}) as terminal:
+    with Terminal(quick, "status", "w", env={"NO_COLOR": "1"}) as terminal:
         assert "\x1b" not in terminal.finish()
 
 
-def test_watch_and_wait_redraw_in_place_until_the_wave_ends(box):
-    box.configure(pollMs=100)
+def test_watch_and_wait_redraw_in_place_until_the_wave_ends(quick):
+    quick.configure(pollMs=100)
     go = threading.Event()
-    box.dispatch(say("ok", before=go))
-    with Terminal(box, "status", "w", "--watch") as watch, Terminal(box, "wait", "w") as wait:
+    quick.dispatch(say("ok", before=go))
+    with Terminal(quick, "status", "w", "--watch") as watch, Terminal(quick, "wait", "w") as wait:
         for terminal in (watch, wait):
             terminal.expect("\x1b[2A", times=2)
         go.set()

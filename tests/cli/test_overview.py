@@ -63,6 +63,7 @@ def test_release_given_a_lane_never_takes_its_whole_wave(box):
         assert names(box) == ["w"]
 
 
+@pytest.mark.slow
 def test_forty_seven_old_waves_take_a_short_line_each_and_one_call_to_clear(box):
     stand_in.install(box)
     box.run("setup")  # the launcher is quicker

@@ -90,24 +90,24 @@ def test_recursion_is_refused(box, flag):
     assert flag in box.refused("delegate", "mechanic", "hi", "--tools", "", env={flag: "1"})
 
 
-def test_no_file_of_another_wave_or_of_the_user_is_overwritten(box):
-    box.run("dispatch", "a-b", "c=hello")
-    brief = write(box.work / "w-a.md", "mine")
-    before = box.files()
-    assert "such as a-b-2" in box.refused("dispatch", "a-b", "d=hello")
-    assert "would be overwritten" in box.refused("dispatch", "a", "b-c=hello")
-    assert "w-a.md would be overwritten" in box.refused("dispatch", "w", f"a=@{brief}")
-    assert set(box.files()) <= set(before) and brief.read_text() == "mine"
+def test_no_file_of_another_wave_or_of_the_user_is_overwritten(quick):
+    quick.run("dispatch", "a-b", "c=hello")
+    brief = write(quick.work / "w-a.md", "mine")
+    before = quick.files()
+    assert "such as a-b-2" in quick.refused("dispatch", "a-b", "d=hello")
+    assert "would be overwritten" in quick.refused("dispatch", "a", "b-c=hello")
+    assert "w-a.md would be overwritten" in quick.refused("dispatch", "w", f"a=@{brief}")
+    assert set(quick.files()) <= set(before) and brief.read_text() == "mine"
 
 
 def test_a_deleted_current_folder_is_named(box):
     assert "current folder" in box.shell("mkdir gone; cd gone; rmdir ../gone; pmd status", code=2).stderr
 
 
-def test_an_unknown_wave_or_lane_names_what_there_is(box):
-    box.run("dispatch", "real", "a=hello")
+def test_an_unknown_wave_or_lane_names_what_there_is(quick):
+    quick.run("dispatch", "real", "a=hello")
     for command in ("status", "wait", "kill", "collect", "release"):
-        assert f"no such wave 'typo' in {box.work}; the waves there: real" in box.refused(command, "typo")
-    assert "no lane 'b'; it has a" in box.refused("wait", "real", "b")
-    assert "from 1 to 3600" in box.refused("wait", "real", "--wait-sec", "0")
-    assert "is none of dispatch" in box.refused("--json", "status")
+        assert f"no such wave 'typo' in {quick.work}; the waves there: real" in quick.refused(command, "typo")
+    assert "no lane 'b'; it has a" in quick.refused("wait", "real", "b")
+    assert "from 1 to 3600" in quick.refused("wait", "real", "--wait-sec", "0")
+    assert "is none of dispatch" in quick.refused("--json", "status")

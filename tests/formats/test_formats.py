@@ -163,6 +163,7 @@ def test_release_keeps_old_work_that_is_not_applied(old_project):
     assert users_files(old_project) == START | WORK["lone/a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [list, reversed], ids=["oldest first", "newest first"])
 def test_old_waves_are_released_without_force_once_applied_and_leave_nothing(old_project, order):
     for lane in WORK:
@@ -192,6 +193,7 @@ def test_apply_merges_an_old_lane_beside_the_users_edit_and_that_is_recorded(old
     assert f"lane {name} " not in box.run("release", wave, code=None).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [list, reversed], ids=["oldest first", "newest first"])
 def test_old_waves_are_applied_in_either_order_and_then_released(old_project, order):
     for wave in order(["lone", "first", "second", "copies"]):
@@ -210,6 +212,7 @@ def test_an_old_lanes_patch_holds_only_its_own_work_after_its_continuation_is_re
     assert users_files(old_project) == START | WORK["first/a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "outcome", "code"), [("wait", "completed", 0), ("kill", "aborted", 1)])
 def test_a_wave_that_the_released_pmd_still_runs_is_seen_to_its_end(real_repo, released_pmd, ending, outcome, code):
     box, go = real_repo, threading.Event()

@@ -6,6 +6,8 @@ import pytest
 
 from support.sandbox import write
 
+pytestmark = pytest.mark.usefixtures("quick")
+
 
 @pytest.mark.parametrize(
     ("content", "message"),

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from support.sandbox import write
 
 
@@ -43,6 +45,7 @@ def test_a_git_that_is_too_old_is_a_finding_and_stops_only_worktrees(repo):
     assert repo.ended()["outcome"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_stale_setup_is_a_finding_that_its_remedy_mends(box):
     for name in ("rg", "fd"):
         box.program(name, "")

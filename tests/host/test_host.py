@@ -56,6 +56,7 @@ def test_the_footer_follows_a_wave_and_an_idle_session_is_told_once(each_pi):
     assert session.close() == 0
 
 
+@pytest.mark.slow
 def test_a_wave_that_is_dispatched_from_a_subfolder_has_its_footer_and_notice(real_repo):
     real_repo.run("setup")
     session = Session(real_repo)
@@ -66,6 +67,7 @@ def test_a_wave_that_is_dispatched_from_a_subfolder_has_its_footer_and_notice(re
     assert told_of(real_repo, session) == ["w"]
 
 
+@pytest.mark.slow
 def test_no_notice_comes_for_a_collected_wave_a_cancelled_delegate_or_somebody_elses_wave(box):
     box.run("setup")
     cancelled = "pmd delegate mechanic hello --tools ls --model inherit 2>&1 | true"
@@ -80,6 +82,7 @@ def test_no_notice_comes_for_a_collected_wave_a_cancelled_delegate_or_somebody_e
     assert told_of(box, session) == []
 
 
+@pytest.mark.slow
 def test_a_wave_that_ends_while_pi_is_closed_is_told_and_paid_once_and_starts_no_turn(box):
     box.run("setup")
     session = Session(box)
@@ -95,6 +98,7 @@ def test_a_wave_that_ends_while_pi_is_closed_is_told_and_paid_once_and_starts_no
     assert len(parent.requests) == 2
 
 
+@pytest.mark.slow
 def test_a_wave_that_ends_during_another_session_is_told_on_return(each_pi):
     box = each_pi
     box.run("setup")
@@ -109,6 +113,7 @@ def test_a_wave_that_ends_during_another_session_is_told_on_return(each_pi):
     assert told_of(box, session) == ["w"]
 
 
+@pytest.mark.slow
 def test_a_fork_is_told_and_can_release_the_wave_while_the_original_lives(box):
     box.run("setup")
     session = Session(box)
@@ -129,6 +134,7 @@ def test_a_fork_is_told_and_can_release_the_wave_while_the_original_lives(box):
     assert "w: released" in parent.transcript()
 
 
+@pytest.mark.slow
 def test_two_windows_on_one_session_get_one_notice_and_one_bill_between_them(box):
     box.run("setup")
     first = Session(box)
@@ -143,6 +149,7 @@ def test_two_windows_on_one_session_get_one_notice_and_one_bill_between_them(box
     assert sum(map(lanes_share, windows)) == pytest.approx(cost)
 
 
+@pytest.mark.slow
 def test_after_esc_the_caller_knows_that_lanes_run_and_the_notice_starts_no_turn(each_pi):
     box, go = each_pi, threading.Event()
     box.run("setup")
@@ -161,6 +168,7 @@ def test_after_esc_the_caller_knows_that_lanes_run_and_the_notice_starts_no_turn
     assert "w: 1 completed" in parent.transcript()
 
 
+@pytest.mark.slow
 def test_after_the_tools_time_out_the_caller_knows_that_lanes_run(box):
     box.run("setup")
     line = f"pmd dispatch w 'a={box.model.script(silence()).brief}' --wait"
@@ -198,6 +206,7 @@ def test_lanes_shows_what_needs_attention_and_kills_a_wave(each_pi):
     assert not session.of_type("agent_start")
 
 
+@pytest.mark.slow
 def test_the_extension_asks_pmd_at_the_start_and_after_a_change_and_never_holds_pi_open(box):
     box.use_lone_file()
     odd_home = box.root / 'it\'s "odd" ${x}`'
@@ -219,6 +228,7 @@ def test_the_extension_asks_pmd_at_the_start_and_after_a_change_and_never_holds_
     until(lambda: len(box.processes()) == 2)  # the lane and its supervisor
 
 
+@pytest.mark.slow
 def test_a_new_session_shows_a_wave_that_is_already_in_flight(box):
     box.run("setup")
     box.configure(workDir="waves")
@@ -227,6 +237,7 @@ def test_a_new_session_shows_a_wave_that_is_already_in_flight(box):
     until(lambda: session.footer() == "lanes: 1 running")
 
 
+@pytest.mark.slow
 def test_a_config_that_was_faulty_at_the_start_does_not_silence_the_extension_for_good(box):
     box.run("setup")
     box.configure(deadlineSec="soon")
@@ -238,6 +249,7 @@ def test_a_config_that_was_faulty_at_the_start_does_not_silence_the_extension_fo
     go.set()
 
 
+@pytest.mark.slow
 def test_a_wave_that_is_still_being_dispatched_when_the_extension_looks_gets_its_footer(box):
     box.run("setup")
     box.dispatch(silence())

@@ -20,14 +20,14 @@ def runs_a_wave_as(box, *program):
     return next_step
 
 
-def test_a_download_that_is_not_executable(box):
-    shutil.copyfile(PMD, box.root / "pmd.py")
-    assert runs_a_wave_as(box, "python3", "../pmd.py").endswith(f"{box.root}/pmd.py wait w")
+def test_a_download_that_is_not_executable(quick):
+    shutil.copyfile(PMD, quick.root / "pmd.py")
+    assert runs_a_wave_as(quick, "python3", "../pmd.py").endswith(f"{quick.root}/pmd.py wait w")
 
 
-def test_a_symlink_from_a_dotfiles_repository(box):
-    (box.bin / "lanes").symlink_to(shutil.copy(PMD, box.root / "dot files.py"))
-    assert runs_a_wave_as(box, "lanes") == "lanes wait w"
+def test_a_symlink_from_a_dotfiles_repository(quick):
+    (quick.bin / "lanes").symlink_to(shutil.copy(PMD, quick.root / "dot files.py"))
+    assert runs_a_wave_as(quick, "lanes") == "lanes wait w"
 
 
 def make_install(box, *variables):
@@ -40,15 +40,15 @@ def make_install(box, *variables):
     shutil.rmtree(source)
 
 
-def test_a_staged_install_works_where_it_is_unpacked_and_runs_from_cached_bytecode(box):
-    make_install(box, f"DESTDIR={box.root}/stage", f"PREFIX={box.root}/usr")
-    prefix = (box.root / f"stage{box.root}/usr").rename(box.root / "usr")
-    (box.bin / "lanes").symlink_to(prefix / "bin/pmd")
-    assert runs_a_wave_as(box, "lanes") == "lanes wait w"
+def test_a_staged_install_works_where_it_is_unpacked_and_runs_from_cached_bytecode(quick):
+    make_install(quick, f"DESTDIR={quick.root}/stage", f"PREFIX={quick.root}/usr")
+    prefix = (quick.root / f"stage{quick.root}/usr").rename(quick.root / "usr")
+    (quick.bin / "lanes").symlink_to(prefix / "bin/pmd")
+    assert runs_a_wave_as(quick, "lanes") == "lanes wait w"
     files = [str(path.relative_to(prefix)) for path in prefix.rglob("*") if path.is_file()]
-    assert sorted(files) == ["bin/pmd", "share/pmd/pmd.py"] and list(box.root.glob(".cache/pmd/*"))
-    box.run("setup")
-    box.call([box.agent / "bin/pmd", "release", "w"])
+    assert sorted(files) == ["bin/pmd", "share/pmd/pmd.py"] and list(quick.root.glob(".cache/pmd/*"))
+    quick.run("setup")
+    quick.call([quick.agent / "bin/pmd", "release", "w"])
 
 
 def test_make_install_replaces_a_link_and_not_the_file_behind_it(lone):
@@ -63,6 +63,7 @@ def test_make_install(box):
     assert runs_a_wave_as(box, box.root / "my prefix/bin/pmd") == f"'{box.root}/my prefix/bin/pmd' wait w"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_pip(box, route):
     shutil.copytree(ROOT, box.root / "source", ignore=shutil.ignore_patterns(".tools", ".git", "tests", ".pi"))

@@ -91,6 +91,7 @@ def test_a_bad_roles_file_is_refused_by_name(box, content, message):
     assert str(path) in error and message in error
 
 
+@pytest.mark.slow
 def test_silence_gets_a_heartbeat_and_many_calls_get_few_lines(box):
     go = threading.Event()
     script = box.model.script(call("ls", {}, before=go), *[call("ls", {})] * 80, say("ok"))
@@ -110,6 +111,7 @@ def test_a_terminal_sees_the_text_as_it_streams(box):
         terminal.expect("engineer · scripted/one")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, "its reader goes"])
 def test_the_worker_ends_when_its_caller_goes_away(box, how):
     script = box.model.script(bash("echo $$ > started; sleep 600"), silence())

@@ -75,16 +75,16 @@ def test_a_failed_prepare_costs_no_model_call_and_shows_the_end_of_its_output(re
     assert_nothing_is_left(repo)
 
 
-def test_a_check_validates_a_machine_readable_answer_on_its_stdin(box):
+def test_a_check_validates_a_machine_readable_answer_on_its_stdin(quick):
     good = json.dumps({"routes": ["é" * 100] * 2000}, ensure_ascii=False)
     answers = {"good": good, "prose": "There are two routes.", "unread": good}
     validate = "python3 -c 'import json, sys; assert len(json.load(sys.stdin.buffer)[\"routes\"]) == 2000'"
-    entries = [{"name": name, "brief": box.model.script(say(text)).brief} for name, text in answers.items()]
+    entries = [{"name": name, "brief": quick.model.script(say(text)).brief} for name, text in answers.items()]
     entries[-1]["check"] = "true"
-    box.run("dispatch", "--spec", "-", "--check", validate, stdin=json.dumps({"wave": "w", "lanes": entries}))
-    assert outcomes(box) == {"good": "completed", "prose": "check_failed", "unread": "completed"}
-    passed, failed, _ = box.json("collect", "w", "--print", code=1)["lanes"]
-    assert passed["text"] == good and box.json("status", "w")["lanes"][1]["state"] == "settled"
+    quick.run("dispatch", "--spec", "-", "--check", validate, stdin=json.dumps({"wave": "w", "lanes": entries}))
+    assert outcomes(quick) == {"good": "completed", "prose": "check_failed", "unread": "completed"}
+    passed, failed, _ = quick.json("collect", "w", "--print", code=1)["lanes"]
+    assert passed["text"] == good and quick.json("status", "w")["lanes"][1]["state"] == "settled"
     assert failed["suspect"] and all(text in failed["text"] for text in (answers["prose"], "JSONDecodeError"))
 
 
@@ -145,25 +145,25 @@ def test_a_lane_that_failed_its_check_is_resumed_with_the_output_and_checked_aga
     assert_nothing_is_left(repo)
 
 
-def test_neither_a_projects_config_nor_a_continued_lane_supplies_a_command(box):
-    command = f"echo ran >> {box.root}/ran"
+def test_neither_a_projects_config_nor_a_continued_lane_supplies_a_command(quick):
+    command = f"echo ran >> {quick.root}/ran"
     for key in ("prepare", "check"):
-        config = box.configure(**{key: command})
-        assert key in box.refused("dispatch", "w", "a=hello")
+        config = quick.configure(**{key: command})
+        assert key in quick.refused("dispatch", "w", "a=hello")
     config.unlink()
-    work(box, flags=["--prepare", command, "--check", command], a="true")
-    carry_on(box, "w/a", a="true")
-    assert (box.root / "ran").read_text() == "ran\nran\n"
+    work(quick, flags=["--prepare", command, "--check", command], a="true")
+    carry_on(quick, "w/a", a="true")
+    assert (quick.root / "ran").read_text() == "ran\nran\n"
 
 
-def test_resume_runs_no_command_from_a_wave_that_was_edited_or_came_from_another_machine(box):
-    box.dispatch(flags=["--prepare", f"echo ran >> {box.root}/ran; false"])
-    box.ended()
-    assert "--prepare" in box.refused("resume", "w", env={"XDG_STATE_HOME": str(box.root / "another")})
-    box.edit_manifest(lambda manifest: manifest["lanes"][0].update(prepare=f"echo edited >> {box.root}/ran"))
-    assert "--prepare" in box.refused("resume", "w")
-    box.run("resume", "w", "--prepare", "true", "--wait", PATIENCE)
-    assert (box.root / "ran").read_text() == "ran\n"
+def test_resume_runs_no_command_from_a_wave_that_was_edited_or_came_from_another_machine(quick):
+    quick.dispatch(flags=["--prepare", f"echo ran >> {quick.root}/ran; false"])
+    quick.ended()
+    assert "--prepare" in quick.refused("resume", "w", env={"XDG_STATE_HOME": str(quick.root / "another")})
+    quick.edit_manifest(lambda manifest: manifest["lanes"][0].update(prepare=f"echo edited >> {quick.root}/ran"))
+    assert "--prepare" in quick.refused("resume", "w")
+    quick.run("resume", "w", "--prepare", "true", "--wait", PATIENCE)
+    assert (quick.root / "ran").read_text() == "ran\n"
 
 
 @pytest.mark.parametrize("step", ["worktree", "prepare", "check"])
@@ -182,6 +182,7 @@ def test_a_kill_ends_any_step_and_keeps_only_the_lanes_work(repo, step):
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["worktree", "prepare"])
 def test_the_deadline_ends_a_step_before_pi_and_resume_starts_the_lane_over(repo, step):
     gate, flags = hold_at(repo, step)

@@ -2,8 +2,12 @@
 
 import sys
 
+import pytest
+
 from support.model import silence
 from support.sandbox import until, write
+
+pytestmark = pytest.mark.usefixtures("quick")
 
 
 def test_a_live_lane_is_never_released(box):
@@ -57,6 +61,7 @@ def test_a_wave_from_another_host_needs_force(box):
     box.run("release", "w", "--force")
 
 
+@pytest.mark.slow
 def test_a_release_that_is_cut_off_at_any_file_can_be_run_again(box):
     box.dispatch()
     box.artifact()

@@ -81,6 +81,7 @@ def test_settings_are_kept_flags_override_them_and_none_lifts_them(box):
     assert not any([lifted["jobs"], lifted["budget"], *map(lifted["lanes"][0].get, liftable)])
 
 
+@pytest.mark.slow
 def test_lanes_that_were_turned_away_start_over_by_the_printed_command_at_a_pace_that_fits(box):
     box.model.limit, go = 1, threading.Event()
     box.settings(retry={"enabled": False})
@@ -137,6 +138,7 @@ def test_a_lane_that_failed_its_check_is_given_the_output_in_its_worktree_and_ch
     repo.run("release", "w", done["wave"])
 
 
+@pytest.mark.slow
 def test_a_resumption_that_is_turned_away_can_be_resumed_without_losing_the_work(real_repo):
     real_repo.settings(retry={"enabled": False})
     script = real_repo.dispatch(
@@ -175,6 +177,7 @@ def test_the_pi_that_a_wave_names_is_used_again_only_if_this_user_chose_it(box):
     assert (box.project / "ran").read_text() == "chosen\nchosen\n"
 
 
+@pytest.mark.slow
 def test_the_printed_command_names_the_fresh_budget_and_a_number_in_the_name_stays(box):
     script = box.model.script(call("ls", {}), checkpoint=say("Half."))
     report = box.run("dispatch", "bug-123", f"a={script.brief}", "--budget", "0.01", "--wait", code=1).stdout

@@ -39,11 +39,11 @@ def test_a_wave_outlives_its_dispatcher_and_is_collected_and_released(each_pi):
     assert box.files() == []
 
 
-def test_the_json_of_each_command_has_the_documented_fields(box):
-    started = box.json("dispatch", "w", "a=" + box.model.script(say("yes")).brief)
-    assert started["manifestPath"] == str(box.work / "w-manifest.json")
+def test_the_json_of_each_command_has_the_documented_fields(quick):
+    started = quick.json("dispatch", "w", "a=" + quick.model.script(say("yes")).brief)
+    assert started["manifestPath"] == str(quick.work / "w-manifest.json")
     assert set(started["lanes"][0]) == {"name", "pid", "deadlineSec", "briefPath", "eventsPath", "errPath"}
-    lane = box.ended()
+    lane = quick.ended()
     assert lane.pop("lastEventAgeSec") >= 0 and lane.pop("usage")["input"] == 800
     assert lane == {
         "name": "a",
@@ -58,12 +58,12 @@ def test_the_json_of_each_command_has_the_documented_fields(box):
         "leftovers": 0,
         **dict.fromkeys(["cause", "activity", "error", "spawnError", "errTail"]),
     }
-    assert box.json("collect", "w", "--print")["lanes"] == [
-        {"name": "a", "artifact": str(box.work / "w-a.md"), "suspect": False}
+    assert quick.json("collect", "w", "--print")["lanes"] == [
+        {"name": "a", "artifact": str(quick.work / "w-a.md"), "suspect": False}
         | {"stopReason": "stop", "outcome": "completed", "text": "yes"}
     ]
-    assert [wave["wave"] for wave in box.json("status")["waves"]] == ["w"]
-    assert box.json("release", "w") == {"wave": "w", "released": True, "kept": []}
+    assert [wave["wave"] for wave in quick.json("status")["waves"]] == ["w"]
+    assert quick.json("release", "w") == {"wave": "w", "released": True, "kept": []}
 
 
 def test_dispatch_with_wait_does_the_whole_job_and_concludes_last(box):
@@ -76,11 +76,11 @@ def test_dispatch_with_wait_does_the_whole_job_and_concludes_last(box):
     ]
 
 
-def test_a_wait_that_runs_out_exits_3_and_leaves_the_lane_running(box):
-    brief = box.model.script(silence()).brief
-    [lane] = box.json("dispatch", "w", f"a={brief}", "--wait", "1", code=3)["lanes"]
+def test_a_wait_that_runs_out_exits_3_and_leaves_the_lane_running(quick):
+    brief = quick.model.script(silence()).brief
+    [lane] = quick.json("dispatch", "w", f"a={brief}", "--wait", "1", code=3)["lanes"]
     assert (lane["artifact"], lane["reason"]) == (None, "still running")
-    assert "w: 1 running" in box.run("wait", "w", "--wait-sec", "1", code=3).stdout
+    assert "w: 1 running" in quick.run("wait", "w", "--wait-sec", "1", code=3).stdout
 
 
 def test_wait_wakes_on_the_event_and_any_answers_for_the_ended_lanes(box):
@@ -106,10 +106,10 @@ def test_kill_ends_only_the_named_lanes_and_can_be_repeated(each_pi):
     assert spared["state"] == "running" and is_alive(spared["pid"]) and not is_alive(killed["pid"])
 
 
-def test_kill_leaves_an_ended_lane_as_it_was(box):
-    box.dispatch()
-    box.ended()
-    assert box.json("kill", "w")["lanes"][0]["outcome"] == "completed"
+def test_kill_leaves_an_ended_lane_as_it_was(quick):
+    quick.dispatch()
+    quick.ended()
+    assert quick.json("kill", "w")["lanes"][0]["outcome"] == "completed"
 
 
 def test_a_waves_files_are_private_and_invisible_to_git(repo):
@@ -120,9 +120,9 @@ def test_a_waves_files_are_private_and_invisible_to_git(repo):
     assert not (repo.agent / "sessions").exists()
 
 
-def test_the_manifest_has_a_version_the_settings_and_the_owner(box):
-    box.dispatch(flags=["--deadline", "77"], env={"PI_SESSION_ID": "s-1"})
-    manifest = json.loads((box.work / "w-manifest.json").read_text())
+def test_the_manifest_has_a_version_the_settings_and_the_owner(quick):
+    quick.dispatch(flags=["--deadline", "77"], env={"PI_SESSION_ID": "s-1"})
+    manifest = json.loads((quick.work / "w-manifest.json").read_text())
     assert manifest["formatVersion"] == 2
     assert set(manifest["owner"]) == {"sessionId", "pid", "host", "startedAt", "machine", "pidSpace"}
     assert manifest["owner"]["sessionId"] == "s-1"

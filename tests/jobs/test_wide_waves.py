@@ -52,6 +52,7 @@ def test_lanes_take_turns_in_order_in_a_sliding_window_after_the_dispatcher_has_
     assert outcomes(box, code=0) == ["completed"] * 5 and box.model.peak == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("jobs", "most"), [(1, 2), (10, 14)])
 def test_only_a_few_pis_are_booted_ahead_of_their_turn(box, jobs, most):
     stand_in.install(box, boot='printf x >>"$HOME/booted"', work=stand_in.UNTIL_GO)
@@ -99,6 +100,7 @@ def test_a_booted_pi_that_is_killed_or_loses_its_supervisor_while_it_waits_never
     assert outcomes(box) == ["aborted", "aborted", "process_error", "aborted"]
 
 
+@pytest.mark.slow
 def test_waiting_for_a_turn_is_not_on_the_deadline(box):
     go, deadline = threading.Event(), 6
     first, second = box.model.script(say("ok", before=go)), box.model.script(call("ls", {}), say("ok"))
@@ -128,6 +130,7 @@ def test_a_spent_budget_asks_working_lanes_for_a_checkpoint_and_starts_no_more(e
     assert "c, d, e" in report and report.count("pmd resume w --budget") == 1
 
 
+@pytest.mark.slow
 def test_the_budget_counts_what_status_counts(box):
     """Replies, a tool's own usage, an extension's and a compaction count; the history that came along does not."""
     box.dispatch(wave="old")
@@ -198,6 +201,7 @@ def test_more_than_a_thousand_lanes_are_refused_before_any_is_looked_at(box, lan
     assert "1,000" in refusal and len(refusal) < 200 and not box.work.exists()
 
 
+@pytest.mark.slow
 def test_a_thousand_lanes_are_not_too_many(box):
     refusal = box.refused("dispatch", "w", *(f"l{n}=@missing.md" for n in range(1000)))
     assert "missing.md" in refusal and "at most" not in refusal and len(refusal) < 300
@@ -222,6 +226,7 @@ def test_every_command_takes_300_lanes_within_256_descriptors_and_a_gigabyte(box
     assert box.files() == []
 
 
+@pytest.mark.slow
 def test_only_the_end_of_a_flood_on_stderr_is_kept(box):
     stand_in.install(box, work="yes flood | head -c 200000000 >&2; echo the last words >&2; exit 7")
     box.run("dispatch", "w", "a=Go")
@@ -229,6 +234,7 @@ def test_only_the_end_of_a_flood_on_stderr_is_kept(box):
     assert sum(path.stat().st_size for path in box.work.iterdir()) < 4_000_000
 
 
+@pytest.mark.slow
 def test_a_supervisor_does_not_hold_its_lanes_history(box):
     stand_in.install(box, work=f'printf x >>"$HOME/booted"; {stand_in.UNTIL_GO}')
     history = write(box.root / "long.jsonl", b'{"type": "session"}\n' + (b'"' + b"x" * 999_997 + b'"\n') * 80)

@@ -42,6 +42,7 @@ def test_a_pi_that_is_locked_out_of_its_settings_boots_again(each_pi, name):
     assert len(script.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_lock_that_a_dead_pi_left_is_outlasted(box):
     box.settings(defaultModel="two")
     (box.agent / "settings.json.lock").mkdir()
@@ -49,6 +50,7 @@ def test_a_lock_that_a_dead_pi_left_is_outlasted(box):
     assert box.ended()["model"] == "scripted/two"
 
 
+@pytest.mark.slow
 def test_a_boot_that_failed_leaves_nothing_to_the_next(each_pi):
     box = each_pi
     box.settings(defaultModel="two")
@@ -69,6 +71,7 @@ def test_a_boot_that_failed_leaves_nothing_to_the_next(each_pi):
     assert script.transcript().count("GREETING") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "outcome"), [("settings", "configuration_error"), ("trust", "process_error")])
 def test_a_lock_that_stays_fails_the_lane_with_the_remedy(box, name, outcome):
     hold(box.agent / f"{name}.json.lock")
@@ -79,6 +82,7 @@ def test_a_lock_that_stays_fails_the_lane_with_the_remedy(box, name, outcome):
     assert "remove" in lane["error"] and str(box.agent) in lane["error"]
 
 
+@pytest.mark.slow
 def test_a_lane_can_be_killed_between_boots(box):
     hold(box.agent / "settings.json.lock")
     box.patch_pmd("pmd.REBOOT_PAUSES = [0, 900]")
@@ -105,6 +109,7 @@ def dispatch_crowd(box, boots_at_once, names="abcd"):
     return [lane["pid"] for lane in lanes]
 
 
+@pytest.mark.slow
 def test_a_crowd_takes_turns_to_boot_and_a_waiting_lane_can_be_killed(each_system):
     box = each_system
     pids = dispatch_crowd(box, boots_at_once=1)
@@ -115,6 +120,7 @@ def test_a_crowd_takes_turns_to_boot_and_a_waiting_lane_can_be_killed(each_syste
     assert (box.project / "booted").read_text() == "abc"
 
 
+@pytest.mark.slow
 def test_a_boot_that_hangs_does_not_hold_the_rest(box):
     dispatch_crowd(box, boots_at_once=2, names="abc")
     box.run("wait", "w", "b", "c")
@@ -123,6 +129,7 @@ def test_a_boot_that_hangs_does_not_hold_the_rest(box):
     box.run("wait", "w")
 
 
+@pytest.mark.slow
 def test_the_deadline_ends_a_boot_that_hangs_but_not_the_lanes_that_wait_behind_it(box):
     stand_in.install(box, boot="case $PMD_LANE in *-a) exec sleep 900;; esac")
     box.patch_pmd("pmd.BOOTS_AT_ONCE = 1")
@@ -131,6 +138,7 @@ def test_the_deadline_ends_a_boot_that_hangs_but_not_the_lanes_that_wait_behind_
     assert [lane["outcome"] for lane in box.json("wait", "w", code=1)["lanes"]] == ["timeout", *["completed"] * 9]
 
 
+@pytest.mark.slow
 def test_a_lane_that_boots_again_keeps_its_turn(box):
     lock = hold(box.agent / "settings.json.lock")
     scripts = [box.model.script(say("ok")) for _ in "ab"]
@@ -141,6 +149,7 @@ def test_a_lane_that_boots_again_keeps_its_turn(box):
     assert scripts[0].asked_at < scripts[1].asked_at and [len(each.requests) for each in scripts] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_boot_that_hangs_ahead_of_its_turn_does_not_keep_the_lane_whose_turn_it_is_from_booting(box):
     box.extension('if (process.env.PMD_LANE.endsWith("-b")) for (fs.writeFileSync("hung", ""); ; );')
     box.configure(killGraceMs=100)

@@ -68,10 +68,10 @@ def test_a_session_file_of_pis_own_is_continued_in_the_callers_folder(box):
     assert "I remember." in sequel.transcript() and sequel.transcript().endswith(f"{box.project}\n")
 
 
-def test_a_running_or_unusable_source_is_refused(box):
-    script = box.dispatch(silence())
+def test_a_running_or_unusable_source_is_refused(quick):
+    script = quick.dispatch(silence())
     until(lambda: script.requests)
     for source in ("w/a", ".pi/work/w-a.session.jsonl"):
-        assert "still running" in box.refused("dispatch", "more", "a=go", "--from", source)
-    assert "no lane 'b'" in box.refused("dispatch", "more", "a=go", "--from", "w/b")
-    assert "holds no session" in box.refused("dispatch", "more", "a=go", "--from", ".pi/work/w-a.brief.md")
+        assert "still running" in quick.refused("dispatch", "more", "a=go", "--from", source)
+    assert "no lane 'b'" in quick.refused("dispatch", "more", "a=go", "--from", "w/b")
+    assert "holds no session" in quick.refused("dispatch", "more", "a=go", "--from", ".pi/work/w-a.brief.md")

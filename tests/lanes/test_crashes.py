@@ -20,6 +20,7 @@ def busy_lane(box, *flags):
     return *box.pids(), started
 
 
+@pytest.mark.slow
 def test_an_orphaned_pi_that_is_stuck_reads_as_running_and_can_be_killed(each_system):
     box = each_system
     box.configure(killGraceMs=500)
@@ -45,6 +46,7 @@ def test_an_orphaned_pi_ends_with_nobody_watching_and_can_be_resumed(each_pi):
     assert "Carried on." in box.shell(box.artifact().splitlines()[-1]).stdout
 
 
+@pytest.mark.slow
 def test_an_orphaned_pi_ends_although_a_wrapper_is_still_its_parent(box):
     wrapper = box.program("wrapped-pi", 'pi "$@"; exit $?')
     script = box.dispatch(silence(), flags=["--pi-bin", wrapper])
@@ -62,6 +64,7 @@ def test_a_forced_release_refuses_only_while_the_supervisor_lives(box):
     assert box.files() == [] and not any(map(is_alive, [pi, *started]))
 
 
+@pytest.mark.slow
 def test_an_orphaned_pi_whose_shutdown_hook_hangs_still_ends_with_nobody_watching(each_pi):
     box = each_pi
     box.configure(killGraceMs=500)
@@ -97,17 +100,17 @@ def test_a_wait_in_progress_returns_when_both_die(box):
 
 
 @pytest.mark.skipif("sys.platform != 'linux'", reason="only a subreaper can keep an orphan a zombie")
-def test_zombies_count_as_dead(box):
-    script = box.model.script(silence())
+def test_zombies_count_as_dead(quick):
+    script = quick.model.script(silence())
     never_reaps = (
         "import ctypes, subprocess, sys; ctypes.CDLL(None).prctl(36, 1, 0, 0, 0);subprocess.run(sys.argv[1:]); input()"
     )
-    box.spawn(["python3", "-c", never_reaps, *box.command, "dispatch", "w", f"a={script.brief}"], stdin=-1)
+    quick.spawn(["python3", "-c", never_reaps, *quick.command, "dispatch", "w", f"a={script.brief}"], stdin=-1)
     until(lambda: script.requests)
-    supervisor, pi = box.pids()
+    supervisor, pi = quick.pids()
     kill_and_wait(supervisor, pi)
     assert ps_field(pi, "stat").startswith("Z")
-    assert box.ended()["cause"] == "crashed"
+    assert quick.ended()["cause"] == "crashed"
 
 
 CRASH_AT_STEP = """
@@ -121,6 +124,7 @@ sys.addaudithook(hook)
 """
 
 
+@pytest.mark.slow
 def test_a_dispatcher_killed_at_any_step_leaves_a_wave_that_can_be_cleaned_up(box):
     plain, brief = box.command, box.model.script(silence()).brief
     for step in range(100):

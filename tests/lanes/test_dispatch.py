@@ -3,18 +3,20 @@
 import json
 import os
 
+import pytest
+
 from support.model import bash, say
 from support.sandbox import write
 
 
-def test_briefs_come_from_text_files_and_stdin_and_are_copied(box):
-    text, file, piped = (box.model.script(say("ok")) for _ in range(3))
-    path = write(box.project / "my brief.md", f"\ufeff{file.brief}\r\nÜber 日本語")
+def test_briefs_come_from_text_files_and_stdin_and_are_copied(quick):
+    text, file, piped = (quick.model.script(say("ok")) for _ in range(3))
+    path = write(quick.project / "my brief.md", f"\ufeff{file.brief}\r\nÜber 日本語")
     nasty = f"{text.brief} $(touch pwned) `id` --help a=b 'x'"
-    box.run("dispatch", "w", f"a={nasty}", "b=@my brief.md", "c=@-", stdin=piped.brief)
+    quick.run("dispatch", "w", f"a={nasty}", "b=@my brief.md", "c=@-", stdin=piped.brief)
     path.write_text("changed too late")
-    box.run("wait", "w")
-    assert nasty in text.transcript() and not (box.project / "pwned").exists()
+    quick.run("wait", "w")
+    assert nasty in text.transcript() and not (quick.project / "pwned").exists()
     assert "Über 日本語" in file.transcript() and "\ufeff" not in file.transcript()
     assert piped.requests
 
@@ -51,16 +53,19 @@ def test_inherit_takes_the_callers_model_and_thinking_level(box):
     assert script.requests[0]["reasoning_effort"] == "high"
 
 
+@pytest.mark.slow
 def test_status_names_the_model_that_answered_a_partial_name(box):
     box.dispatch(flags=["--model", "tw"])
     assert box.ended()["model"] == "scripted/two"
 
 
+@pytest.mark.slow
 def test_status_names_the_model_that_a_router_chose(box):
     box.dispatch(say("ok", routed_to="other"))
     assert box.ended()["model"] == "scripted/other"
 
 
+@pytest.mark.slow
 def test_a_brief_that_starts_like_an_image_is_still_text(box):
     script = box.model.script(say("ok"))
     box.run("dispatch", "w", f"a=GIF89a is a signature. {script.brief}", "--wait", "60")
@@ -106,6 +111,7 @@ def test_odd_paths_and_an_ascii_locale_change_nothing(box):
     box.run("release", "w", **ascii_only)
 
 
+@pytest.mark.slow
 def test_a_variable_whose_name_no_shell_can_spell_reaches_pi(box):
     box.extension('fs.writeFileSync("seen", process.env["my.api-key"] ?? "lost");')
     box.dispatch(env={"my.api-key": "kept"})

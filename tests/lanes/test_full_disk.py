@@ -32,20 +32,20 @@ def test_a_lane_whose_pid_cannot_be_recorded_does_not_run(box):
     assert "disk was full" in box.ended()["error"] and script.requests == []
 
 
-def test_a_collect_that_cannot_write_prints_the_answer_and_leaves_no_half_artifact(box):
-    box.dispatch(say(LONG))
-    box.ended()
-    before = box.files()
-    printed = box.run("collect", "w", "--print", code=1, **disk(1000)).stdout
+def test_a_collect_that_cannot_write_prints_the_answer_and_leaves_no_half_artifact(quick):
+    quick.dispatch(say(LONG))
+    quick.ended()
+    before = quick.files()
+    printed = quick.run("collect", "w", "--print", code=1, **disk(1000)).stdout
     assert "cannot write" in printed and "x" * 10_000 in printed
-    assert box.files() == before and "not collected" in box.refused("release", "w")
-    assert box.artifact() == LONG
+    assert quick.files() == before and "not collected" in quick.refused("release", "w")
+    assert quick.artifact() == LONG
 
 
-def test_a_dispatch_that_cannot_report_is_no_refusal_since_its_lanes_run(box):
-    with open(write(box.root / "report", "x" * 200_000), "a") as full:
-        assert box.start("dispatch", "w", "a=hello", stdout=full, **disk(100_000)).wait() == 0
-    assert box.ended()["outcome"] == "completed"
+def test_a_dispatch_that_cannot_report_is_no_refusal_since_its_lanes_run(quick):
+    with open(write(quick.root / "report", "x" * 200_000), "a") as full:
+        assert quick.start("dispatch", "w", "a=hello", stdout=full, **disk(100_000)).wait() == 0
+    assert quick.ended()["outcome"] == "completed"
 
 
 def test_a_work_directory_that_cannot_be_made_is_named(box):

@@ -27,7 +27,9 @@ def plant(box, then, flags=(), kinds=STRAYS):
     return [box.pid_in(kind) for kind in kinds]
 
 
-@pytest.mark.parametrize("ending", ["completed", "aborted", "timeout", "process_error"])
+@pytest.mark.parametrize(
+    "ending", ["completed", "aborted", pytest.param("timeout", marks=pytest.mark.slow), "process_error"]
+)
 def test_strays_are_ended_and_counted(each_system, ending):
     box = each_system
     bystander = box.spawn(["sleep", "600"])
@@ -60,6 +62,7 @@ def test_keep_background_spares_nothing_after_a_kill(box):
     assert not any(map(is_alive, strays))
 
 
+@pytest.mark.slow
 def test_one_lanes_end_leaves_another_lanes_jobs_alone(each_system):
     box = each_system
     job = bash(f"{SLEEP} >/dev/null 2>&1 & echo $! > job")
@@ -73,6 +76,7 @@ def test_one_lanes_end_leaves_another_lanes_jobs_alone(each_system):
     assert is_alive(pid)
 
 
+@pytest.mark.slow
 def test_a_pi_that_lingers_after_its_answer_is_ended_and_the_lane_is_completed(each_pi):
     each_pi.extension("setInterval(() => {}, 1000);")
     each_pi.dispatch()

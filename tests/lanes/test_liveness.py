@@ -59,6 +59,7 @@ def test_another_time_zone_or_locale_changes_nothing(box):
     assert not is_alive(pi)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ps", ["echo 'ps: bad -o argument' >&2; exit 1", None], ids=["busybox", "none"])
 def test_without_ps_an_orphan_reads_as_running_until_it_has_ended_and_can_then_be_released(box, ps):
     if ps:
@@ -78,6 +79,7 @@ def test_without_ps_an_orphan_reads_as_running_until_it_has_ended_and_can_then_b
     box.run("release", "w", **blind)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("sys.platform != 'linux'", reason="elsewhere only ps can find a process")
 def test_without_ps_a_stuck_orphan_can_still_be_killed(box):
     pi = orphan(box)
@@ -85,13 +87,13 @@ def test_without_ps_a_stuck_orphan_can_still_be_killed(box):
     assert not is_alive(pi)
 
 
-def test_a_supervised_lane_needs_no_ps_at_all(box):
-    blind = {"env": {"PATH": str(box.bin)}}
-    script = box.dispatch(silence(), **blind)
+def test_a_supervised_lane_needs_no_ps_at_all(quick):
+    blind = {"env": {"PATH": str(quick.bin)}}
+    script = quick.dispatch(silence(), **blind)
     until(lambda: script.requests)
-    assert box.lane(**blind)["state"] == "running"
-    assert box.json("kill", "w", **blind)["lanes"][0]["cause"] == "killed"
-    box.run("release", "w", "--force", **blind)
+    assert quick.lane(**blind)["state"] == "running"
+    assert quick.json("kill", "w", **blind)["lanes"][0]["cause"] == "killed"
+    quick.run("release", "w", "--force", **blind)
 
 
 @pytest.mark.parametrize("changed", ["host", "machine"], ids=["a new host name", "a lost state folder"])
@@ -107,14 +109,14 @@ def move_abroad(box):
     box.edit_manifest(lambda manifest: manifest["owner"].update(host="elsewhere", machine="another"))
 
 
-def test_a_held_lock_is_enough_to_kill_another_hosts_lane(box):
-    script = box.dispatch(silence())
+def test_a_held_lock_is_enough_to_kill_another_hosts_lane(quick):
+    script = quick.dispatch(silence())
     until(lambda: script.requests)
-    move_abroad(box)
-    assert box.json("kill", "w")["lanes"][0]["cause"] == "killed"
-    box.run("collect", "w", code=1)
-    assert "elsewhere" in box.refused("release", "w")
-    box.run("release", "w", "--force")
+    move_abroad(quick)
+    assert quick.json("kill", "w")["lanes"][0]["cause"] == "killed"
+    quick.run("collect", "w", code=1)
+    assert "elsewhere" in quick.refused("release", "w")
+    quick.run("release", "w", "--force")
 
 
 def test_a_wave_from_another_host_is_judged_by_its_deadline_and_not_by_local_pids(box):
@@ -130,6 +132,7 @@ def test_a_wave_from_another_host_is_judged_by_its_deadline_and_not_by_local_pid
     assert box.files() == []
 
 
+@pytest.mark.slow
 def test_a_caller_in_another_pid_namespace_records_nothing_false(box):
     unshare = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:

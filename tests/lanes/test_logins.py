@@ -56,18 +56,21 @@ def test_a_revoked_login_is_a_configuration_error(each_pi, error):
     assert "login" in lane["error"]
 
 
+@pytest.mark.slow
 def test_a_refresh_that_the_network_fails_once_does_not_stop_the_lane(each_pi):
     log_in(each_pi, 'if (attempt === 1) throw new TypeError("fetch failed");')
     each_pi.dispatch(flags=MODEL)
     assert each_pi.ended()["outcome"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_login_server_that_is_down_is_a_model_error(each_pi):
     log_in(each_pi, 'throw new Error("token refresh failed (503): Service Unavailable");')
     each_pi.dispatch(flags=MODEL)
     assert each_pi.ended()["outcome"] == "model_error"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slow_attempt", [1, 3], ids=["at the start", "in mid-lane"])
 def test_a_kill_during_a_slow_refresh_leaves_the_user_logged_in(each_pi, slow_attempt):
     box = each_pi

@@ -25,6 +25,7 @@ def shown_by_ps(box, process):
     return box.call(["ps", "-E", "-ww", "-p", process.pid, "-o", "command="]).stdout
 
 
+@pytest.mark.slow
 def test_a_protected_macs_ps_shows_no_environment_for_pi_or_for_apples_own_programs(mac):
     ours = mac.spawn(["python3", "-c", "input()"], stdin=-1)
     apples = mac.spawn(["sleep", "600"])
@@ -47,6 +48,7 @@ def test_a_wave_runs_from_dispatch_to_release(mac):
     assert mac.files() == []
 
 
+@pytest.mark.slow
 def test_lanes_take_turns_in_order(mac):
     scripts = [mac.model.script(say("done", delay=0.3)) for _ in range(4)]
     mac.run("dispatch", "w", *(f"l{n}={script.brief}" for n, script in enumerate(scripts)), "--jobs", 1, *WAIT)
@@ -101,6 +103,7 @@ def test_the_owner_is_pi_so_a_later_session_needs_no_force(mac):
     mac.run("release", "w", **later)
 
 
+@pytest.mark.slow
 def test_a_lane_whose_cwd_is_in_the_wrong_letter_case_runs_in_its_worktree(mac, real_repo):
     wrong = mac.root / "PROJECT"
     if sys.platform != "darwin":  # there the name leads to the folder, and realpath leaves it as it was spelled

@@ -78,6 +78,7 @@ def test_a_lane_that_fails_to_spawn_does_not_stop_the_others(box):
     ]
 
 
+@pytest.mark.slow
 def test_usage_includes_tools_extensions_and_compaction(box):
     box.settings(compaction={"keepRecentTokens": 1})
     box.extension("""

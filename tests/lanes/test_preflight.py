@@ -54,6 +54,7 @@ def test_a_misconfigured_lane_never_calls_the_model_and_resume_mends_it(each_pi)
     assert "the answer" in each_pi.run("resume", "w", "model", "--model", "scripted/two", *WAIT).stdout
 
 
+@pytest.mark.slow
 def test_provider_and_model_mean_exactly_that_model(each_pi):
     add_provider(each_pi, "lab", "coder-2-pro", "coder-3:free")
     add_provider(each_pi, "router", "lab/coder-1", "keyless/three", "maker/large")
@@ -78,6 +79,7 @@ def test_a_flag_given_once_for_each_lane_is_refused(box):
     assert "--spec" in message and box.files() == []
 
 
+@pytest.mark.slow
 def test_a_lane_inherits_a_working_model_that_is_not_in_the_catalogue(each_pi):
     box = each_pi
     first, sequel = box.model.script(say("first")), box.model.script(say("sequel"))
@@ -97,6 +99,7 @@ def test_a_cost_limit_on_a_model_without_a_price_is_refused(each_pi, flag):
     assert "the answer" in start_over(each_pi, flag, "none", "--max-turns", "5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("default", "message"),
     [
@@ -112,6 +115,7 @@ def test_an_unusable_default_model_is_not_swapped_for_another(each_pi, default, 
     assert "the answer" in start_over(each_pi, "--model", "scripted/one")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "flags"), [({"enabledModels": ["two"]}, []), ({}, ["--model", "scripted/two"])])
 def test_an_unusable_default_does_not_matter_if_another_model_was_chosen(each_pi, settings, flags):
     each_pi.settings(defaultModel="gone", **settings)
@@ -150,6 +154,7 @@ def test_a_pi_with_no_login_at_all_is_a_configuration_error(each_pi):
     assert lane["outcome"] == "configuration_error" and "/login" in lane["error"]
 
 
+@pytest.mark.slow
 def test_a_refused_pi_is_ended_even_if_an_extension_holds_it_open(box):
     box.extension("setInterval(() => {}, 1000);")
     box.dispatch(flags=["--tools", "reed"])
@@ -182,12 +187,14 @@ def test_mcp_tools_work_through_codemode_and_the_servers_child_is_swept(each_pi)
     assert not is_alive(each_pi.pid_in("child"))
 
 
+@pytest.mark.slow
 def test_mcp_servers_do_not_start_for_a_lane_that_cannot_reach_them(box):
     add_mcp_server(box)
     box.dispatch(say("a", "b", pace=0.5))
     assert box.ended()["outcome"] == "completed" and not (box.project / "child").exists()
 
 
+@pytest.mark.slow
 def test_a_misspelt_mcp_tool_or_server_is_a_configuration_error(each_pi):
     add_mcp_server(each_pi)
     tools = {"tool": "mcp__lab__pnig", "server": "mcp__lba__*", "right": "mcp__lab__ping"}

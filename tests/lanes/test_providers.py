@@ -80,6 +80,7 @@ def answers(box, reply, wires):
     return {name: (lane["outcome"], lane["text"].strip()) for name, lane in lanes.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wire", APIS)
 def test_only_a_whole_final_answer_completes_a_lane(each_pi, wire):
     endings = EVERY_WIRE | ENDINGS[wire]
@@ -125,6 +126,7 @@ def prompt_of(request):
     return without_markers(head + (request.get("messages") or request["input"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [[], ["--worktree"]], ids=["in the checkout", "in a worktree"])
 @pytest.mark.parametrize("wire", ["anthropic", "responses", "codex"])
 def test_a_continuation_keeps_the_prompt_cache(real_repo, wire, place):

@@ -3,8 +3,12 @@
 import json
 import random
 
+import pytest
+
 from support.model import silence
 from support.sandbox import is_alive, until
+
+pytestmark = pytest.mark.usefixtures("quick")
 
 
 def race(box, *calls):

@@ -31,6 +31,7 @@ def kill_twice(box):
     assert (box.project / "hook").read_text() == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["the kills", "the deadline"])
 def test_two_kills_racing_the_deadline_send_one_sigterm(box, first):
     slow_to_close(box, "--deadline", "12", "--grace", "0")
@@ -41,6 +42,7 @@ def test_two_kills_racing_the_deadline_send_one_sigterm(box, first):
     kill_twice(box)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["before any signal", "after its own SIGTERM"])
 def test_two_kills_after_the_supervisor_died_add_no_second_sigterm(each_system, moment):
     box = each_system
@@ -53,6 +55,7 @@ def test_two_kills_after_the_supervisor_died_add_no_second_sigterm(each_system, 
     kill_twice(box)
 
 
+@pytest.mark.slow
 def test_pis_that_ignore_sigterm_are_killed_side_by_side(box):
     box.extension("""pi.on("session_shutdown", () => {
         fs.appendFileSync("closing", "x");

@@ -54,6 +54,7 @@ def test_separators_and_lone_surrogates_in_an_answer_survive(box):
     assert "| a\ufffdb" in box.run("log", "w", "a").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bulk", ["the answer", "ENOENT"], ids=["in the answer", "in a tool's result"])
 def test_a_50_mb_line_is_read_in_little_memory(box, stream, bulk):
     dice = random.Random(1)
@@ -93,6 +94,7 @@ def test_long_tool_results_are_told_apart_from_failures(box):
     ]
 
 
+@pytest.mark.slow
 def test_a_chatty_command_does_not_fill_the_disk(box):
     box.dispatch(bash("for i in $(seq 40); do seq 9000; sleep 0.1; done"), say("ok"), flags=["--tools", "bash"])
     box.ended()

@@ -92,6 +92,7 @@ def test_a_saved_decision_holds_in_a_worktree_too_and_a_flag_overrides_it(real_r
     assert saved.read_text() == before
 
 
+@pytest.mark.slow
 def test_trust_saved_for_a_folder_above_holds_but_not_that_of_a_like_name(box):
     add_setup(box.project)
     save_trust(box, {box.root / "proj": True, box.project / "sub": True})
@@ -100,6 +101,7 @@ def test_trust_saved_for_a_folder_above_holds_but_not_that_of_a_like_name(box):
     assert run_lane(box) == WITH_SETUP
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("default", "expected"), [("always", WITH_SETUP), ("never", WITHOUT_SETUP)])
 def test_the_users_default_for_projects_decides(real_repo, default, expected):
     add_setup(real_repo.project)
@@ -115,6 +117,7 @@ def test_a_project_cannot_trust_itself(box):
     assert "unknown key 'approve'" in refusal(box)
 
 
+@pytest.mark.slow
 def test_a_subfolder_that_would_lose_the_setup_is_refused_with_flags_that_work(real_repo):
     add_setup(real_repo.project)
     save_trust(real_repo, {real_repo.project: True})
@@ -132,6 +135,7 @@ def test_a_project_without_a_setup_needs_no_decision(real_repo):
     assert run_lane(real_repo) == run_lane(real_repo, "--cwd", "sub", "--worktree", wave="apart") == WITHOUT_SETUP
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", ["tracked", "untracked", "ignored"])
 def test_a_worktree_has_the_setup_however_git_keeps_it(real_repo, kept):
     add_setup(real_repo.project)
@@ -143,6 +147,7 @@ def test_a_worktree_has_the_setup_however_git_keeps_it(real_repo, kept):
     assert (real_repo.work / "w-a.patch").read_text() == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["../../company/guard.js", "../untracked/guard.js"])
 def test_a_worktree_has_an_extension_that_the_settings_name_by_a_relative_path(real_repo, path):
     write(real_repo.project / ".pi/settings.json", {"defaultModel": "two", "extensions": [path]})
@@ -151,6 +156,7 @@ def test_a_worktree_has_an_extension_that_the_settings_name_by_a_relative_path(r
     assert run_lane(real_repo, "--worktree", "--no-approve", wave="without") == WITHOUT_SETUP
 
 
+@pytest.mark.slow
 def test_a_lane_whose_worktree_lacks_what_an_extension_imports_does_not_run_unguarded(real_repo):
     write(real_repo.project / ".pi/extensions/guard.js", 'export { default } from "../../node_modules/guard.js";')
     write(real_repo.project / "node_modules/guard.js", GUARD)
@@ -159,6 +165,7 @@ def test_a_lane_whose_worktree_lacks_what_an_extension_imports_does_not_run_ungu
     assert (lane["outcome"], script.requests) == ("configuration_error", []) and "guard.js" in lane["error"]
 
 
+@pytest.mark.slow
 def test_a_parent_sessions_trust_passes_to_its_lanes_in_that_project_only(each_pi):
     box = each_pi
     for folder in (box.project, box.root / "other"):
@@ -174,6 +181,7 @@ def test_a_parent_sessions_trust_passes_to_its_lanes_in_that_project_only(each_p
     assert not (box.agent / "trust.json").exists()
 
 
+@pytest.mark.slow
 def test_a_parent_that_runs_without_the_setup_passes_that_on(box):
     add_setup(box.project)
     save_trust(box, {box.project: True})
@@ -181,12 +189,14 @@ def test_a_parent_that_runs_without_the_setup_passes_that_on(box):
     assert conduct(run_from(Session(box, "--no-approve"), box, "w")[1]) == WITHOUT_SETUP
 
 
+@pytest.mark.slow
 def test_without_the_host_extension_a_parents_approval_is_asked_for_again(box):
     add_setup(box.project)
     parent, lane = run_from(Session(box, "--approve"), box, "w")
     assert "--no-approve" in parent.transcript() and not lane.requests
 
 
+@pytest.mark.slow
 def test_a_setup_that_arrives_in_mid_session_is_neither_trusted_nor_dropped_unasked(box):
     box.run("setup")
     session = Session(box)

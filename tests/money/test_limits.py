@@ -39,12 +39,14 @@ def test_an_answer_on_the_last_allowed_turn_is_completed(each_pi):
     assert lane["outcome"] == "completed" and each_pi.artifact() == "real"
 
 
+@pytest.mark.slow
 def test_a_slow_input_handler_of_the_users_does_not_lose_the_checkpoint(each_pi):
     each_pi.extension('pi.on("input", () => new Promise((done) => setTimeout(done, 300)));')
     _, lane = limited(each_pi, WORK, limit="--max-turns 1")
     assert lane["outcome"] == "turn_limit" and "half done" in each_pi.artifact()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["--max-turns 2", f"--max-cost {REPLY_COST * 1.5}"])
 def test_turns_that_an_extension_adds_count_too(each_pi, limit):
     each_pi.extension("""let left = 8;
@@ -74,6 +76,7 @@ def test_a_busy_lane_is_asked_for_a_checkpoint_before_its_deadline(each_pi):
     assert "half done" in each_pi.artifact()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stuck", [bash("sleep 600"), silence()], ids=["in a tool", "on a silent model"])
 def test_a_stuck_lane_is_interrupted_in_time_for_a_checkpoint(each_pi, stuck):
     _, lane = limited(each_pi, stuck, limit="--deadline 13 --grace 7")
@@ -83,11 +86,13 @@ def test_a_stuck_lane_is_interrupted_in_time_for_a_checkpoint(each_pi, stuck):
     assert ("## Interrupted tool calls\n- bash: sleep 600" in text) == bool(stuck.calls)
 
 
+@pytest.mark.slow
 def test_an_answer_that_is_still_streaming_is_left_to_finish(each_pi):
     _, lane = limited(each_pi, say(*"x" * 45, pace=0.2), limit="--deadline 16 --grace 15")
     assert lane["outcome"] == "completed" and each_pi.artifact() == "x" * 45
 
 
+@pytest.mark.slow
 def test_a_slow_compaction_after_the_answer_does_not_displace_it(box):
     box.settings(compaction={"keepRecentTokens": 1})
     box.model.unscripted.steps = [say("summary", before=threading.Event())]
@@ -95,12 +100,14 @@ def test_a_slow_compaction_after_the_answer_does_not_displace_it(box):
     assert box.model.unscripted.requests and lane["outcome"] == "completed" and box.artifact() == "real"
 
 
+@pytest.mark.slow
 def test_the_hard_deadline_holds_when_no_checkpoint_comes(box):
     _, lane = limited(box, bash("sleep 600", "Starting."), limit="--deadline 9 --grace 3", checkpoint=silence())
     assert (lane["state"], lane["cause"], lane["outcome"]) == ("failed", "deadline", "timeout")
     assert "Starting." in box.artifact()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sabotage", "outcome", "message"),
     [

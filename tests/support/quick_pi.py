@@ -1,6 +1,6 @@
 """A program in pi's place, which follows the scripted model and starts in a few tens of milliseconds.
 
-It runs the bash, read, write and edit tools, prints pi's events and keeps pi's session file. It loads no extension,
+It runs the bash, read, ls, write and edit tools, prints pi's events and keeps pi's session file. It loads no extension,
 so it has no guard: no limits, checkpoints, refusals or fence. Nor does it retry. Tests of those need the real pi.
 """
 
@@ -50,6 +50,10 @@ def read(path):
         return file.read()
 
 
+def ls(path="."):
+    return "\n".join(sorted(os.listdir(path)))
+
+
 def write(path, content):
     os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
     with open(path, "w", encoding="utf-8", newline="") as file:
@@ -83,7 +87,7 @@ def bash(command):
     return output
 
 
-TOOLS = {"bash": bash, "read": read, "write": write, "edit": edit}
+TOOLS = {"bash": bash, "read": read, "ls": ls, "write": write, "edit": edit}
 
 
 class Session:

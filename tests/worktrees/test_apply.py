@@ -333,6 +333,7 @@ def test_a_lane_lands_whole_although_the_caller_and_its_group_are_killed(repo):
     repo.run("release", "w")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "flags"),
     [

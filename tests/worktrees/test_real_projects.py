@@ -57,6 +57,7 @@ def npm_workspace(box):
     return "packages/calc/index.js", "npm ci --offline", "npm test", "wip.test.js"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("project", ["python_package", "npm_workspace"])
 def test_the_lane_that_breaks_the_code_fails_its_check_and_the_others_are_merged(box, project, request):
     source, prepare, check, failing_test = request.getfixturevalue(project)

@@ -227,6 +227,7 @@ def test_a_lane_uses_git_and_is_applied_and_released_in_any_kind_of_checkout(rep
     assert [repo.git(*words) for words in (["for-each-ref"], ["ls-files", "--stage"], ["rev-parse", "HEAD"])] == before
 
 
+@pytest.mark.slow
 def test_lfs_files_reach_the_lane_and_come_back_as_their_content(repo):
     (repo.bin / "git-lfs").symlink_to(git_lfs())
     repo.git("lfs", "install", "--local")
@@ -324,6 +325,7 @@ def test_a_pi_and_a_node_that_live_in_the_checkout_are_still_found(real_repo):
     assert Path(got["node"].strip()).samefile(node()) and got["other"] == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("place", "by_pip"), [("project/.venv", True), ("venvs/calc", True), ("venvs/calc", False)])
 def test_a_lane_never_imports_the_users_code_through_an_editable_install(repo, place, by_pip):
     ignore(repo, ".venv/", "__pycache__/")
@@ -342,6 +344,7 @@ def test_a_lane_never_imports_the_users_code_through_an_editable_install(repo, p
     repo.shell(test, env=active)
 
 
+@pytest.mark.slow
 def test_a_lane_never_imports_the_users_code_through_an_npm_workspace(repo):
     ignore(repo, "node_modules/")
     commit(repo, {"packages/calc/index.js": "exports.add = (a, b) => a + b;\n"})
