@@ -165,6 +165,7 @@ class Lane(NamedTuple):
     approve: bool | None = None  # as the caller gave it
     trusted: bool | None = None  # what pi is told, from all that the user has decided
     role: str | None = None
+    shared_bytes: int = 0  # at the start of its brief, which all the wave's briefs have
     tree: Tree | None = None
     wave: str = ""  # these come from its wave, and are not stored with the lane
     stem: str = ""
@@ -299,12 +300,8 @@ def listing(names: Sequence[str], most: int = 12) -> str:
 
 UNATTENDED = "You run unattended: nobody can answer you, and your last message is what gets delivered."
 APART = """\
-You work in {path}, your own copy of the checkout {repo}. Change nothing in that checkout, and link to nothing there. \
+You work in your own copy of the checkout {repo}. Change nothing in that checkout, and link to nothing there. \
 The copy may lack dependencies: install what you need in it."""
-CHECKPOINT_REQUEST = """\
-You have reached a limit, and no more tools will run. Write a checkpoint now, so that someone can carry on: the work \
-done, the files changed, the checks run and their results, what was interrupted, and what is still open. Claim nothing \
-that you have not seen."""
 BLOCKED = "Not run: this lane has reached a limit."
 ROLE_INSTRUCTIONS = {
     "mechanic": "You are a mechanic: carry out the task exactly as given, and nothing beyond it. If it is unclear or "
@@ -314,26 +311,65 @@ ROLE_INSTRUCTIONS = {
 }
 
 # Its settings arrive as JSON in the environment, so that no user's text becomes source.
-GUARD = r"""// pmd's guard: what only an extension inside pi can keep.
+GUARD = r"""// pmd's guard: what only an extension inside pi can do for a lane.
+//
+// It checks that pi started as the lane asks, keeps the limits, fences off the checkout, and shapes requests so
+// that a provider's prompt cache can serve them.
+//
+// Its settings arrive as JSON in PMD_GUARD. Those marked ? may be absent or null.
+//   The task    brief          the path of the brief
+//               sharedBytes?   how many bytes at its start are the same in all the briefs of the wave
+//               instructions   text for the system prompt, which must not vary from lane to lane
+//               note?          text for this lane alone, which follows the brief
+//               cacheKey       the wave's key for the prompt cache
+//   The pi      tools          a [name, regular expression] for each tool that must exist
+//               model?         the model that was asked for
+//               provenModel?   true if it works although pi's catalogue may lack it
+//   Limits      deadlineSec, graceSec, maxTurns?, maxCost?, budget?
+//               blocked        the result of a tool call that a limit has blocked
+//   A worktree  tree?          { repo, path }: the user's checkout, and the lane's copy of it
+//               outerRules     the rule files in the folders above the checkout
+//               agentDir       pi's own folder, whose rule file holds everywhere
+//   The end     supervisor     its pid
+//               killGraceMs    how long pi may take to shut down
+//   Files       record, err    the lane's record, and pi's stderr
+//               spent          the wave's costs, one amount a line
+//               loginLock      exists while a pi refreshes its login
+//
+// It reports through session entries of the type "pmd-guard", which also appear among pi's events:
+//   { refused, name }                   the lane did not start, because of its settings, tool, model, login or price
+//   { armed, thinking, cacheKey, cwd }  the lane started; the guard of a continuation reads the last two
+//   { interrupted }                     its turn was cut off, to leave time for a checkpoint
+//   { limit }                           it stopped early: timeout, turn_limit or cost_limit
+//   { cutBy, tokens }                   a reply was cut short, by the model's maxTokens, its contextWindow, or null
 import { appendFileSync, existsSync, readFileSync, readlinkSync, realpathSync } from "node:fs";
 import { homedir } from "node:os";
-import { basename, dirname, join, resolve } from "node:path";
+import { basename, dirname, join, relative, resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
+import { fileURLToPath } from "node:url";
 
 const lane = JSON.parse(process.env.PMD_GUARD);
-const read = (file) => readFileSync(file, "utf8");
-const isInside = (path, folder) => `${path}/`.startsWith(`${folder}/`);
-const sum = (numbers) => numbers.reduce((total, number) => total + Number(number), 0);
 
-// Where a write would land, although the file, its folder or a link's target may not exist yet.
-function real(path, links = 40) {
-  if (existsSync(path)) return realpathSync.native(path);
-  const folder = real(dirname(path), links);
-  try {
-    return links ? real(resolve(folder, readlinkSync(path)), links - 1) : path;
-  } catch {
-    return join(folder, basename(path));
-  }
+const ENTRY_TYPE = "pmd-guard";
+const TICK_MS = 100;
+const LONGEST_LOGIN_REFRESH_SEC = 16;
+const CHECKPOINT_REQUEST =
+  "You have reached a limit, and no more tools will run. Write a checkpoint now, so that someone can carry on: " +
+  "the work done, the files changed, the checks run and their results, what was interrupted, and what is still " +
+  "open. Claim nothing that you have not seen.";
+
+// ---- Helpers ----
+
+function read(path) {
+  return readFileSync(path, "utf8");
+}
+
+function isInside(path, folder) {
+  return `${path}/`.startsWith(`${folder}/`);
+}
+
+function sum(numbers) {
+  return numbers.reduce((total, number) => total + number, 0);
 }
 
 async function until(condition, seconds) {
@@ -341,171 +377,696 @@ async function until(condition, seconds) {
   while (!condition() && Date.now() < end) await sleep(50);
 }
 
+// pi only logs a handler's error, and the lane would run on without its limits.
+function orExit(handler) {
+  return async (...args) => {
+    try {
+      return await handler(...args);
+    } catch (error) {
+      console.error(`pmd's guard failed: ${error}`);
+      process.exit(1);
+    }
+  };
+}
+
+function report(pi, facts) {
+  pi.appendEntry(ENTRY_TYPE, facts);
+}
+
+// A user message would pass through the user's input handlers first, and could miss the next turn.
+function tellModel(pi, content, options) {
+  pi.sendMessage({ customType: ENTRY_TYPE, content, display: true }, options);
+}
+
+// ---- The history: what a continuation or a fork starts with ----
+
+// Returns the history's model, last folder, cache key, tool names and prompt sections, or nothing for a fresh lane.
+function readHistory(sessionManager) {
+  const entries = sessionManager.getBranch();
+  const messages = entries.filter((entry) => entry.type === "message").map((entry) => entry.message);
+  if (messages.length === 0) return undefined;
+
+  const updates = messages.filter((message) => message.role === "system");
+  const armed = entries.findLast((entry) => entry.customType === ENTRY_TYPE && entry.data?.cacheKey);
+  return {
+    model: lastModel(entries),
+    cwd: armed?.data.cwd,
+    cacheKey: armed?.data.cacheKey ?? sessionManager.getSessionId(),
+    tools: replayTools(updates),
+    sections: replaySections(updates),
+  };
+}
+
+function lastModel(entries) {
+  for (const { type, provider, modelId, message } of entries.toReversed()) {
+    if (type === "model_change") return `${provider}/${modelId}`;
+    if (message?.role === "assistant") return `${message.provider}/${message.model}`;
+  }
+  return undefined;
+}
+
+function replayTools(updates) {
+  const names = new Set();
+  for (const { toolsRemoved = [], toolsAdded = [] } of updates) {
+    for (const tool of toolsRemoved) names.delete(tool.name);
+    for (const tool of toolsAdded) names.add(tool.name);
+  }
+  return [...names];
+}
+
+// Returns the text of each section of the system prompt, without the tags that pi puts around it.
+function replaySections(updates) {
+  const sections = {};
+  for (const update of updates) {
+    for (const [name, tagged] of Object.entries(update.sections ?? {})) {
+      sections[name] = tagged?.match(/^<.*?>\n(.*)\n<\/.*>$/s)?.[1];
+    }
+  }
+  return sections;
+}
+
+// ---- Refusals: a lane is the pi that the user chose, or it does not start ----
+
+async function findRefusal(pi, context, history) {
+  return settingsRefusal() ?? (await toolRefusal(pi)) ?? (await modelRefusal(pi, context, history));
+}
+
+// pi only warns of settings that it could not read, and goes on without their model and packages.
+function settingsRefusal() {
+  const warning = read(lane.err).match(/Warning: Invalid settings file (.*settings\.json: .*)/);
+  if (!warning) return undefined;
+  return { refused: "settings", name: warning[1] };
+}
+
+function missingTools(pi) {
+  const known = pi.getAllTools();
+  const missing = lane.tools.filter(([, pattern]) => !known.some((tool) => tool.name.match(pattern)));
+  return missing.map(([name]) => name);
+}
+
+async function toolRefusal(pi) {
+  // MCP servers register their tools late. One that is still connecting gets longer.
+  const hasMcpTools = () => !missingTools(pi).some((name) => /__|mcp_resource/.test(name));
+  const isConnecting = () => pi.getPendingNamespaces?.().length > 0;
+  await until(hasMcpTools, 10);
+  await until(() => hasMcpTools() || !isConnecting(), 50);
+
+  const missing = missingTools(pi);
+  if (missing.length === 0) return undefined;
+  return { refused: "tool", name: missing.join(", ") };
+}
+
+function fullName(model) {
+  return `${model.provider}/${model.id}`;
+}
+
 // pi quietly swaps a model that it cannot use for one with a like name, or even for another provider's.
-function intendedModel(pi, { model, scopedModels, sessionManager }) {
-  const actual = `${model.provider}/${model.id}`;
+function intendedModel(pi, context, history) {
+  const actual = fullName(context.model);
   if (lane.model) {
     const wanted = lane.model.replace(/:(off|minimal|low|medium|high|xhigh|max)$/, "");
-    return wanted.includes("/") && wanted.toLowerCase() !== actual.toLowerCase() ? wanted : actual;
+    const isPattern = !wanted.includes("/");
+    if (isPattern || wanted.toLowerCase() === actual.toLowerCase()) return actual;
+    return wanted;
   }
-  const history = lane.from ? sessionManager.getBranch().map((entry) => entry.message ?? entry) : [];
-  const past = history.findLast((entry) => entry.type === "model_change" || entry.role === "assistant");
-  if (past) return `${past.provider}/${past.modelId ?? past.model}`;
+  if (history?.model) return history.model;
+
   const { defaultProvider, defaultModel } = pi.getSettings();
-  return defaultProvider && defaultModel && !scopedModels.length ? `${defaultProvider}/${defaultModel}` : actual;
+  if (!defaultProvider || !defaultModel || context.scopedModels.length > 0) return actual;
+  return `${defaultProvider}/${defaultModel}`;
 }
 
-async function refusal(pi, context) {
-  // pi only warns of settings that it could not read, and goes on without their model and packages.
-  const unread = read(lane.err).match(/Warning: Invalid settings file (.*settings\.json: .*)/);
-  if (unread) return { refused: "settings", name: unread[1] };
-  const unknown = () => lane.tools.filter(([, pattern]) => !pi.getAllTools().some(({ name }) => name.match(pattern)));
-  const connected = () => !unknown().some(([name]) => /__|mcp_resource/.test(name));
-  await until(connected, 10); // MCP servers register their tools late
-  await until(() => connected() || !pi.getPendingNamespaces?.().length, 50);
-  const names = unknown().map(([name]) => name);
-  if (names.length) return { refused: "tool", name: names.join(", ") };
+async function hasLogin(registry, model, provider) {
+  if (registry.hasConfiguredAuth(model)) return true;
+  const login = await registry.getProviderAuth(provider).catch(() => undefined);
+  return Boolean(login);
+}
 
-  const { model, modelRegistry: registry } = context;
+async function modelRefusal(pi, context, history) {
+  const { model, modelRegistry } = context;
   if (!model || model.provider === "unknown") return { refused: "login", name: "any model" };
-  const name = intendedModel(pi, context);
-  const [provider, ...id] = name.split("/");
-  const listed = registry.find(provider, id.join("/"));
-  const swapped = name !== `${model.provider}/${model.id}`;
+
+  const name = intendedModel(pi, context, history);
+  const [provider, ...idParts] = name.split("/");
+  const listed = modelRegistry.find(provider, idParts.join("/"));
   if (!listed && !lane.provenModel) return { refused: "model", name };
-  const hasLogin = () => registry.getProviderAuth(provider).catch(() => {});
-  if (!registry.hasConfiguredAuth(listed ?? model) && !(await hasLogin())) return { refused: "login", name };
-  if (swapped && lane.model) return { refused: "model", name };
-  const priced = listed?.cost.input || listed?.cost.output || model.api === "pi-virtual";
-  if ((lane.maxCost || lane.budget) && !priced) return { refused: "price", name };
+  if (!(await hasLogin(modelRegistry, listed ?? model, provider))) return { refused: "login", name };
+  if (lane.model && name !== fullName(model)) return { refused: "model", name };
+
+  const hasCostLimit = lane.maxCost || lane.budget;
+  const hasPrice = listed?.cost.input || listed?.cost.output || model.api === "pi-virtual";
+  if (hasCostLimit && !hasPrice) return { refused: "price", name };
+  return undefined;
 }
 
-// Gives the lane the instructions that it would get in the checkout, and none from around its worktree.
-function instruct({ systemPromptOptions: prompt }) {
-  prompt.sections.lane = lane.instructions;
-  if (!lane.tree) return;
-  const within = (folder) => prompt.contextFiles.filter(({ path }) => isInside(dirname(path), folder));
+// ---- The prompt ----
+// A provider caches a request up to its first differing byte: tools, then the system prompt, then the messages.
+// So all that differs between lanes follows the brief, and a history's system prompt stays as it was.
+
+// With this before it, pi and the user's extensions take no brief for a command or a template.
+const TASK_HEADING = "Your task:\n\n";
+const FOLDER_IS_NAMED_LATER = "Named after your task. Relative paths start there.";
+const SHORTEST_SHARED_BYTES = 400;
+const MOST_CACHE_MARKS = 4; // Anthropic refuses a request with more
+
+class Prompt {
+  constructor(context, history) {
+    const brief = readFileSync(lane.brief);
+    this.task = TASK_HEADING + brief;
+    this.sharedText = sharedStart(brief);
+    this.cwd = context.cwd;
+    this.sessionId = context.sessionManager.getSessionId();
+    this.cacheKey = history?.cacheKey ?? lane.cacheKey;
+    this.pastCwd = history?.cwd;
+    this.pastSections = history?.sections ?? {};
+    this.shownCwd = this.pastSections.cwd ?? (lane.tree ? FOLDER_IS_NAMED_LATER : this.cwd);
+    this.shownInstructions = instructionsToShow(this.pastSections);
+  }
+
+  // Returns the sentence that names the lane's folder, unless the system prompt does that.
+  folderNote() {
+    const named = [this.pastCwd, this.shownCwd].filter((cwd) => cwd && cwd !== FOLDER_IS_NAMED_LATER);
+    const outdated = named.find((cwd) => cwd !== this.cwd);
+    if (outdated) return `Your working directory is no longer ${outdated}, but ${this.cwd}`;
+    if (this.shownCwd === FOLDER_IS_NAMED_LATER) return `Your working directory is ${this.cwd}`;
+    return "";
+  }
+
+  // Returns what holds for the whole run but is missing from the system prompt.
+  standingNotes() {
+    const laterInstructions = lane.instructions.slice(this.shownInstructions.length).trim();
+    return [laterInstructions, this.folderNote()];
+  }
+
+  firstMessage() {
+    const notes = laneNotes([...this.standingNotes(), lane.note]);
+    if (!notes) return this.task;
+    return `${this.task}\n\n${notes}`;
+  }
+
+  // A compaction's summary may leave out what followed the brief.
+  reminder() {
+    return laneNotes(this.standingNotes());
+  }
+
+  // A section that is set here replaces the one that pi would build under that name.
+  shapeSystemPrompt(options) {
+    const past = this.pastSections;
+    options.sections.cwd = this.shownCwd;
+    options.sections.lane = this.shownInstructions;
+
+    if (lane.tree) options.contextFiles = rulesForWorktree(options.contextFiles, this.cwd);
+    if (holdsSameRules(past.project_context, options.contextFiles)) {
+      options.sections.project_context = past.project_context;
+    }
+
+    if (past.skills) {
+      options.sections.skills = past.skills;
+      options.skills = [{ name: "", description: "", filePath: "" }]; // keeps the section in its usual place
+    }
+  }
+
+  // Anthropic caches only whole blocks. The session keeps the split, so a continuation sends the same blocks.
+  splitOffSharedText(message) {
+    const [first, ...others] = message.content;
+    if (!this.sharedText || !first?.text?.startsWith(this.sharedText)) return undefined;
+
+    const ownText = first.text.slice(this.sharedText.length);
+    if (!ownText.trim()) return undefined;
+
+    const blocks = [this.sharedText, ownText].map((text) => ({ type: "text", text }));
+    return { ...message, content: [...blocks, ...others] };
+  }
+
+  shapeRequest(payload) {
+    // pi's key is the id of the session, which must stay unique, since extensions keep their state under it.
+    for (const field of ["prompt_cache_key", "promptCacheKey"]) {
+      if (payload[field] === this.sessionId) payload[field] = this.cacheKey;
+    }
+    if (this.sharedText) markForCache(payload, this.sharedText);
+  }
+}
+
+function laneNotes(notes) {
+  const text = notes.filter(Boolean).join("\n");
+  if (!text) return "";
+  return `<lane>\n${text}\n</lane>`;
+}
+
+// A history keeps the instructions that it had, or its lack of any, as long as this lane's only add to them.
+function instructionsToShow(pastSections) {
+  const hasPastPrompt = pastSections.cwd !== undefined;
+  const past = pastSections.lane ?? "";
+  if (hasPastPrompt && lane.instructions.startsWith(past)) return past;
+  return lane.instructions;
+}
+
+// Returns the start of the task that the wave's lanes share, if that is worth a block of its own.
+// It ends with a line or a sentence, since a server may put a line break between two blocks.
+function sharedStart(brief) {
+  const common = brief.subarray(0, lane.sharedBytes ?? 0);
+  let end = common.length;
+  if (end < brief.length) end = Math.max(common.lastIndexOf("\n"), common.lastIndexOf(". ")) + 1;
+
+  if (end < SHORTEST_SHARED_BYTES) return "";
+  return TASK_HEADING + common.subarray(0, end);
+}
+
+// Returns the rules that the lane would get in the checkout, under names that are the same in every worktree.
+function rulesForWorktree(files, cwd) {
+  const users = files.filter(({ path }) => dirname(path) === lane.agentDir);
   const outer = lane.outerRules.map((path) => ({ path, content: read(path) }));
-  const global = prompt.contextFiles.filter(({ path }) => dirname(path) === lane.agentDir);
-  prompt.contextFiles = [...global, ...outer, ...within(lane.tree.path)];
+  const inner = files.filter(({ path }) => isInside(path, lane.tree.path));
+  const renamed = inner.map(({ path, content }) => ({ path: relative(cwd, path), content }));
+  return [...users, ...outer, ...renamed];
 }
 
-function fence({ toolName, input }, { cwd }) {
-  if (!lane.tree || !["write", "edit"].includes(toolName)) return;
-  const path = real(resolve(cwd, input.path.replace(/^@?(file:\/\/)?/, "").replace(/^~(?=\/)/, homedir())));
-  if (!isInside(path, lane.tree.repo)) return;
-  return { block: true, reason: `That is not yours. Use ${lane.tree.path}${path.slice(lane.tree.repo.length)}` };
+// Whether a section of a system prompt holds exactly these rule files, whatever paths it gives them.
+function holdsSameRules(section, files) {
+  if (!section) return false;
+  const [, ...held] = section.split(/\n\n<project_instructions path=".*">\n/);
+  if (held.length !== files.length) return false;
+  return files.every(({ content }, index) => held[index] === `${content}\n</project_instructions>`);
+}
+
+// Gives the block with this text one of Anthropic's cache marks, if the request has such marks.
+function markForCache(payload, text) {
+  const contents = [payload.messages ?? []].flat().map((message) => message.content);
+  const blocks = [payload.tools, payload.system, ...contents].flat();
+  const marked = blocks.filter((block) => block?.cache_control);
+  const target = blocks.findLast((block) => block?.text === text);
+  if (marked.length === 0 || !target || target.cache_control) return;
+
+  target.cache_control = marked.at(-1).cache_control;
+  if (marked.length >= MOST_CACHE_MARKS) delete marked[0].cache_control; // the next mark covers the same text
+}
+
+// The order of the tools shapes the system prompt, and --tools may name a history's in any order.
+function keepToolOrder(pi, history) {
+  const active = pi.getActiveTools();
+  const kept = history.tools.filter((name) => active.includes(name));
+  const added = active.filter((name) => !kept.includes(name));
+  const ordered = [...kept, ...added];
+  if (ordered.join() === active.join()) return;
+
+  pi.setActiveTools([]); // or pi would keep the order that it has
+  pi.setActiveTools(ordered);
+}
+
+// ---- Replies that ran out of room ----
+
+function outputLimitOf(payload) {
+  return payload.max_tokens ?? payload.max_completion_tokens ?? payload.max_output_tokens ?? Infinity;
+}
+
+// Some servers call a reply complete although they ended it at the request's limit. Others ignore that limit.
+function withTrueEnding(reply, outputLimit) {
+  const seemsWhole = ["stop", "toolUse"].includes(reply.stopReason);
+  if (seemsWhole && reply.usage.output === outputLimit) return { ...reply, stopReason: "length" };
+  return reply;
+}
+
+// pi asks for less than the model's maxTokens when the context has no room for more.
+function causeOfCut(reply, outputLimit, model) {
+  if (outputLimit < model.maxTokens) return { cutBy: "contextWindow", tokens: model.contextWindow };
+  if (reply.usage.output >= model.maxTokens) return { cutBy: "maxTokens", tokens: model.maxTokens };
+  return { cutBy: null };
+}
+
+// ---- The fence around the checkout ----
+
+// Returns where a write would land, although the file, its folder or a link's target may not exist yet.
+function realTarget(path, linksLeft = 40) {
+  if (existsSync(path)) return realpathSync.native(path);
+  if (linksLeft === 0) return path;
+
+  const folder = realTarget(dirname(path), linksLeft);
+  try {
+    return realTarget(resolve(folder, readlinkSync(path)), linksLeft - 1);
+  } catch {
+    return join(folder, basename(path)); // it is no link
+  }
+}
+
+function expandPath(path) {
+  if (path.startsWith("~/")) return homedir() + path.slice(1);
+  if (!path.startsWith("file://")) return path;
+  try {
+    return fileURLToPath(path);
+  } catch {
+    return path; // the tool will fail on it too
+  }
+}
+
+// Returns each file that a tool's path may mean. Some versions of pi drop a leading @, and replace odd spaces.
+function possibleTargets(path, cwd) {
+  const tidied = path.replace(/^@/, "").replace(/\p{Space_Separator}/gu, " ");
+  return [path, tidied].map((spelling) => realTarget(resolve(cwd, expandPath(spelling))));
+}
+
+function fence({ toolName, input }, cwd) {
+  if (!lane.tree || !["write", "edit"].includes(toolName)) return undefined;
+  if (typeof input.path !== "string") return undefined; // an extension's own tool of that name
+
+  const { repo, path: worktree } = lane.tree;
+  const trespass = possibleTargets(input.path, cwd).find((target) => isInside(target, repo));
+  if (!trespass) return undefined;
+  return { block: true, reason: `That is not yours. Use ${join(worktree, relative(repo, trespass))}` };
+}
+
+// ---- Limits ----
+
+// BOOTING -> WORKING <-> RESTING. At a limit: WORKING -> (INTERRUPTED ->) (ASKED ->) STOPPED. From any: CLOSING.
+const Phase = Object.freeze({
+  BOOTING: "booting", // before the first turn
+  WORKING: "working",
+  RESTING: "resting", // the model has answered, but an extension may start another turn
+  INTERRUPTED: "interrupted", // a turn is being aborted, to leave time for a checkpoint
+  ASKED: "asked", // the next reply is the checkpoint
+  STOPPED: "stopped", // the model is not to be called again
+  CLOSING: "closing", // pi is shutting down
+});
+
+// Counts what the lane spends, and enters it in the file that the wave's lanes share.
+class Purse {
+  constructor(sessionManager) {
+    this.sessionManager = sessionManager;
+    this.pastEntries = sessionManager.getEntries().length;
+    this.entered = 0;
+  }
+
+  cost() {
+    const entries = this.sessionManager.getEntries().slice(this.pastEntries);
+    const usages = entries.map((entry) => (entry.message ?? entry).usage);
+    return sum(usages.map((usage) => usage?.cost?.total ?? 0));
+  }
+
+  enterCost() {
+    if (!lane.budget) return;
+    const cost = this.cost();
+    if (cost !== this.entered) appendFileSync(lane.spent, `${cost - this.entered}\n`);
+    this.entered = cost;
+  }
+
+  isBudgetSpent() {
+    if (!lane.budget) return false;
+    this.enterCost();
+    const amounts = read(lane.spent).split("\n").map(Number);
+    return sum(amounts) >= lane.budget;
+  }
+}
+
+class Limits {
+  phase = Phase.BOOTING;
+  reached = undefined; // the first limit that the lane has reached
+  turns = 0;
+  hasWorked = false; // it has written text or run a tool, so a checkpoint would have something to tell
+  hasToolResults = false; // in this turn, so pi will call the model again
+  unfinishedText = ""; // of the reply that is arriving
+  isPastMidGrace = false;
+
+  constructor(pi, context, startedAt) {
+    this.pi = pi;
+    this.context = context;
+    this.purse = new Purse(context.sessionManager);
+    this.deadline = startedAt + lane.deadlineSec;
+  }
+
+  // In the grace no tool starts. Its first half lets a turn end by itself, and the second is for the checkpoint.
+  watchClock() {
+    const secondsLeft = this.deadline - Date.now() / 1000;
+    if (secondsLeft > lane.graceSec) return;
+    this.reached ??= "timeout";
+
+    if (secondsLeft > lane.graceSec / 2 || this.isPastMidGrace) return;
+    this.isPastMidGrace = true;
+    const isInTurn = this.phase === Phase.WORKING && !this.context.isIdle();
+    if (isInTurn && this.hasWorked && secondsLeft > 0) this.interrupt();
+  }
+
+  interrupt() {
+    this.phase = Phase.INTERRUPTED;
+    report(this.pi, { interrupted: true });
+    this.context.abort();
+  }
+
+  // Ends a run that would go on: with a checkpoint, unless that would be invented or would overdraw the budget.
+  windUp() {
+    if (!this.hasWorked || this.purse.isBudgetSpent()) {
+      this.stop();
+      return;
+    }
+    this.phase = Phase.ASKED;
+    report(this.pi, { limit: this.reached });
+    tellModel(this.pi, CHECKPOINT_REQUEST, { deliverAs: "steer", triggerTurn: true });
+  }
+
+  stop() {
+    this.phase = Phase.STOPPED;
+    report(this.pi, { limit: this.reached });
+    this.context.abort();
+  }
+
+  onTurnStart() {
+    this.hasToolResults = false;
+    this.unfinishedText = "";
+    if (this.phase === Phase.CLOSING) return;
+
+    if (this.purse.isBudgetSpent()) {
+      this.reached ??= "cost_limit";
+      this.stop();
+    } else if (this.phase === Phase.STOPPED) {
+      this.stop(); // another extension, or a call to an unknown tool, has kept the run going
+    } else if (this.phase === Phase.BOOTING || this.phase === Phase.RESTING) {
+      this.phase = Phase.WORKING;
+    }
+  }
+
+  onText(text) {
+    this.unfinishedText += text;
+    if (text.trim()) this.hasWorked = true;
+  }
+
+  onReply({ stopReason }) {
+    if (!hasFailed(stopReason)) this.unfinishedText = "";
+  }
+
+  onToolCall() {
+    if (this.reached) return { block: true, reason: lane.blocked, terminate: this.phase === Phase.ASKED };
+    this.hasWorked = true;
+    return undefined;
+  }
+
+  onToolEnd({ result, parentToolCallId }) {
+    if (!parentToolCallId && !result?.terminate) this.hasToolResults = true;
+  }
+
+  onTurnEnd({ stopReason }) {
+    if (hasFailed(stopReason) || this.phase === Phase.CLOSING) return;
+    this.countTurn();
+
+    if (this.phase === Phase.ASKED) {
+      this.phase = Phase.STOPPED;
+    } else if (!this.hasToolResults) {
+      this.phase = this.reached ? Phase.STOPPED : Phase.RESTING; // an answer in the last turn is a whole answer
+    } else if (this.reached && this.phase === Phase.WORKING) {
+      this.windUp();
+    }
+  }
+
+  countTurn() {
+    this.turns += 1;
+    if (this.turns >= (lane.maxTurns ?? Infinity)) this.reached ??= "turn_limit";
+    if (this.purse.cost() >= (lane.maxCost ?? Infinity)) this.reached ??= "cost_limit";
+    if (this.purse.isBudgetSpent()) this.reached ??= "cost_limit";
+  }
+
+  onSettled() {
+    this.purse.enterCost(); // a compaction may have followed the last turn
+    if (this.phase !== Phase.INTERRUPTED) return;
+
+    // pi leaves an aborted reply out of every later request.
+    if (this.unfinishedText.trim()) {
+      const content = `You were interrupted while you wrote this:\n\n${this.unfinishedText}`;
+      tellModel(this.pi, content, { triggerTurn: false });
+    }
+    this.windUp();
+  }
+}
+
+function hasFailed(stopReason) {
+  return stopReason === "error" || stopReason === "aborted";
+}
+
+// ---- The end of pi ----
+
+function isSupervised(firstParent) {
+  if (process.ppid !== firstParent) return false;
+  try {
+    process.kill(lane.supervisor, 0);
+    return true;
+  } catch {
+    return false; // it is gone, although a wrapper around pi is still there
+  }
+}
+
+// Does what the supervisor would: one SIGTERM, as a second cuts pi's shutdown short, and an exit after the grace.
+function endWithoutSupervisor(isClosing) {
+  let patienceMs = lane.killGraceMs;
+  if (existsSync(lane.loginLock)) patienceMs += 1000 * LONGEST_LOGIN_REFRESH_SEC;
+  setTimeout(() => process.exit(1), patienceMs).unref();
+  if (!isClosing) process.kill(process.pid, "SIGTERM");
+}
+
+// A refresh spends the old token, and pi 1.4 would exit before it has saved the new one.
+async function awaitLoginRefresh(context) {
+  if (context.isIdle() || !existsSync(lane.loginLock)) return;
+  context.abort();
+  await until(() => !existsSync(lane.loginLock), LONGEST_LOGIN_REFRESH_SEC);
+}
+
+// ---- pi's events ----
+
+function lastStep() {
+  const lines = read(lane.record).match(/^\{"step".*/gm);
+  return JSON.parse(lines.at(-1));
+}
+
+class Guard {
+  hasHadInput = false;
+  isClosing = false;
+  limits = undefined; // these two exist once the lane has started
+  prompt = undefined;
+  outputLimit = Infinity; // of the last request, in tokens
+
+  constructor(pi) {
+    this.pi = pi;
+    this.firstParent = process.ppid;
+    const tick = orExit(() => this.tick());
+    this.timer = setInterval(tick, TICK_MS).unref();
+  }
+
+  tick() {
+    if (isSupervised(this.firstParent)) {
+      this.limits?.watchClock();
+      return;
+    }
+    clearInterval(this.timer);
+    endWithoutSupervisor(this.isClosing);
+  }
+
+  // The first input is the brief. pi has loaded all that it will by then, and has not called the model.
+  async onInput(context) {
+    if (this.hasHadInput) return undefined;
+    this.hasHadInput = true;
+    delete process.env.PMD_GUARD;
+
+    // pi also gets here when its supervisor dies before it has given the lane its turn.
+    const { step, startedAt } = lastStep();
+    if (step !== "pi") return { action: "handled" };
+
+    const history = readHistory(context.sessionManager);
+    const refusal = await findRefusal(this.pi, context, history);
+    if (refusal) {
+      report(this.pi, refusal);
+      return { action: "handled" };
+    }
+
+    if (history) keepToolOrder(this.pi, history);
+    this.limits = new Limits(this.pi, context, startedAt);
+    this.prompt = new Prompt(context, history);
+    const { cacheKey, cwd } = this.prompt;
+    report(this.pi, { armed: true, thinking: this.pi.getThinkingLevel(), cacheKey, cwd });
+
+    // pi's own text for an @file starts with the file's path, and pi may have taken the file for an image.
+    return { action: "transform", text: this.prompt.firstMessage(), images: [] };
+  }
+
+  onRequest(payload) {
+    this.outputLimit = outputLimitOf(payload);
+    this.prompt.shapeRequest(payload);
+  }
+
+  // A message that is returned here replaces pi's, in the session and in the events.
+  onMessageEnd(message, model) {
+    if (message.role === "user") return { message: this.prompt.splitOffSharedText(message) };
+    if (message.role !== "assistant") return undefined;
+
+    const reply = withTrueEnding(message, this.outputLimit);
+    if (reply.stopReason === "length") report(this.pi, causeOfCut(reply, this.outputLimit, model));
+    this.limits.onReply(reply);
+    return { message: reply };
+  }
+
+  onCompacted() {
+    const reminder = this.prompt.reminder();
+    const hasSentBrief = this.limits.phase !== Phase.BOOTING;
+    if (reminder && hasSentBrief) tellModel(this.pi, reminder, { triggerTurn: false });
+  }
+
+  async onShutdown(context) {
+    this.isClosing = true;
+    if (this.limits) this.limits.phase = Phase.CLOSING;
+    await awaitLoginRefresh(context);
+  }
 }
 
 export default function (pi) {
-  // booting → working ⇄ resting. At a limit: working → (interrupted →) asked → spent. In the end: closing.
-  let phase = "booting";
-  let context, history, deadline, limit, goesOn;
-  let [turns, heardAt, charged] = [0, 0, 0];
-  const parent = process.ppid;
-  const note = (data) => pi.appendEntry("pmd-guard", data);
+  const guard = new Guard(pi);
 
-  // pi only logs a handler's error, and the lane would run on without limits.
-  function orExit(handler) {
-    return async (...args) => {
-      try {
-        return await handler(...args);
-      } catch (error) {
-        console.error(`pmd's guard failed: ${error}`);
-        process.exit(1);
-      }
-    };
-  }
-  const on = (event, handler) => pi.on(event, orExit(handler));
-
-  function isOverspent() {
-    const entries = context.sessionManager.getEntries().slice(history);
-    const cost = sum(entries.map((entry) => (entry.message ?? entry).usage?.cost?.total ?? 0));
-    if (lane.budget) appendFileSync(lane.spent, `${cost - charged}\n`);
-    charged = cost;
-    return cost >= (lane.maxCost ?? Infinity) || (lane.budget && sum(read(lane.spent).split("\n")) >= lane.budget);
+  function on(event, handler) {
+    pi.on(event, orExit(handler));
   }
 
-  function askForCheckpoint() {
-    phase = "asked";
-    note({ limit });
-    // A user message would pass through the user's input handlers first, and could miss the next turn.
-    const message = { customType: "pmd-guard", content: lane.request, display: true };
-    pi.sendMessage(message, { deliverAs: "steer", triggerTurn: true });
+  // An extension may start a run of its own before the brief has come.
+  function onceStarted(event, handler) {
+    on(event, (data, context) => guard.limits && handler(data, context));
   }
 
-  function watchClock() {
-    const now = Date.now();
-    if (!(now >= deadline - lane.grace)) return;
-    limit ??= "timeout";
-    const stuck = now >= deadline - lane.grace / 2 && now >= heardAt + lane.grace / 3;
-    if (!stuck || phase !== "working" || context.isIdle()) return;
-    phase = "interrupted";
-    note({ interrupted: true });
-    context.abort();
-  }
+  on("input", (_, context) => guard.onInput(context));
+  on("tool_call", (call, context) => guard.limits?.onToolCall() ?? fence(call, context.cwd));
+  on("session_shutdown", (_, context) => guard.onShutdown(context));
 
-  function watchSupervisor() {
-    try {
-      if (process.ppid === parent) return process.kill(lane.supervisor, 0);
-    } catch {
-      // It is gone, although a wrapper around pi is still there.
-    }
-    clearInterval(timer);
-    setTimeout(() => process.exit(1), lane.killGraceMs + (existsSync(lane.loginLock) ? 16000 : 0)).unref();
-    if (phase !== "closing") process.kill(process.pid, "SIGTERM");
-  }
-  const timer = setInterval(() => [watchSupervisor, watchClock].forEach((watch) => orExit(watch)()), 100).unref();
+  onceStarted("before_agent_start", (event) => guard.prompt.shapeSystemPrompt(event.systemPromptOptions));
+  onceStarted("before_provider_request", ({ payload }) => guard.onRequest(payload));
+  onceStarted("turn_start", () => guard.limits.onTurnStart());
+  onceStarted("message_update", ({ assistantMessageEvent: update }) => {
+    if (update.type === "text_delta") guard.limits.onText(update.delta);
+  });
+  onceStarted("message_end", ({ message }, context) => guard.onMessageEnd(message, context.model));
+  onceStarted("tool_execution_end", (event) => guard.limits.onToolEnd(event));
+  onceStarted("turn_end", ({ message }) => guard.limits.onTurnEnd(message));
+  onceStarted("agent_settled", () => guard.limits.onSettled());
+  onceStarted("session_compact", () => guard.onCompacted());
 
-  on("input", async (_, ctx) => {
-    if (context) return;
-    context = ctx;
-    delete process.env.PMD_GUARD;
-    history = ctx.sessionManager.getEntries().length;
-    // pi also gets here when its supervisor dies before it has given the lane its turn.
-    const steps = read(lane.record).match(/^\{"step".*/gm);
-    const { step, startedAt } = JSON.parse(steps.at(-1));
-    if (step !== "pi") return { action: "handled" };
-    deadline = 1000 * (startedAt + lane.deadlineSec);
-    const refused = await refusal(pi, ctx);
-    note(refused ?? { armed: true, thinking: pi.getThinkingLevel() });
-    if (refused) return { action: "handled" };
+  // A compaction and a refresh of the cache are model calls too.
+  onceStarted("session_before_compact", () => {
+    if (guard.limits.purse.isBudgetSpent()) return { cancel: true };
   });
-  on("before_agent_start", instruct);
-  on("turn_start", () => {
-    [goesOn, heardAt] = [false, Date.now()];
-    if (["booting", "resting"].includes(phase)) phase = "working";
-    if (phase !== "spent") return;
-    note({ limit }); // another extension or a call to an unknown tool has kept the run going
-    context.abort();
+  onceStarted("cache_warming_decision", () => {
+    if (guard.limits.purse.isBudgetSpent()) return { action: "stop" };
   });
-  on("message_update", ({ assistantMessageEvent }) => {
-    if (assistantMessageEvent.type === "text_delta") heardAt = Date.now();
-  });
-  on("tool_call", (event, ctx) =>
-    limit ? { block: true, reason: lane.blocked, terminate: phase === "asked" } : fence(event, ctx),
-  );
-  on("tool_execution_end", ({ result, parentToolCallId }) => {
-    goesOn ||= !parentToolCallId && !result?.terminate;
-  });
-  on("turn_end", ({ message }) => {
-    if (["error", "aborted"].includes(message.stopReason) || phase === "closing") return;
-    if (++turns >= (lane.maxTurns ?? Infinity)) limit ??= "turn_limit";
-    if (isOverspent()) limit ??= "cost_limit";
-    if (phase === "asked" || (limit && !goesOn)) phase = "spent";
-    else if (phase === "working" && limit) askForCheckpoint();
-    else if (!goesOn) phase = "resting";
-  });
-  on("agent_settled", () => {
-    if (context) isOverspent(); // a compaction may have followed the last turn
-    if (phase === "interrupted") askForCheckpoint();
-  });
-  on("session_shutdown", async (_, ctx) => {
-    phase = "closing";
-    // A refresh spends the old token, and pi 1.4 would exit before it has saved the new one.
-    if (ctx.isIdle() || !existsSync(lane.loginLock)) return;
-    ctx.abort();
-    await until(() => !existsSync(lane.loginLock), 16);
+}
+"""
+
+SETUP_PROBE = r"""// Prints what a pi in the user's checkout would load, and exits before that pi does any work.
+import { writeSync } from "node:fs";
+import { DefaultPackageManager, getAgentDir, SettingsManager } from "@earendil-works/pi-coding-agent";
+
+async function enabledExtensions(cwd) {
+  const agentDir = getAgentDir();
+  const settingsManager = SettingsManager.create(cwd, agentDir, { projectTrusted: true });
+  const packages = new DefaultPackageManager({ cwd, agentDir, settingsManager });
+  const { extensions } = await packages.resolve(async () => "skip");
+  return extensions.filter(({ enabled }) => enabled).map(({ path }) => path);
+}
+
+export default function (pi) {
+  pi.on("session_start", async (_, context) => {
+    const trusted = context.isProjectTrusted();
+    const extensions = trusted ? await enabledExtensions(context.cwd) : [];
+    writeSync(1, `\n${JSON.stringify({ type: "pmd-setup", trusted, extensions })}\n`);
+    process.exit(0);
   });
 }
 """
@@ -513,95 +1074,193 @@ export default function (pi) {
 SIGNATURE = "Written by `pmd setup`, which replaces or removes this file."
 
 HOST_EXTENSION = r"""// Shows pmd's lanes in pi. Written by `pmd setup`, which replaces or removes this file.
+//
+// It keeps the footer, tells a session when a wave of its own has ended, adds what lanes spent to the session's
+// total, passes the session's trust in the project on to pmd, and provides /lanes.
 import { execFile } from "node:child_process";
 import { existsSync, mkdirSync, readdirSync, readFileSync, statSync, unlinkSync, writeFileSync } from "node:fs";
 import { delimiter, join } from "node:path";
 
+// bin: the folder of pmd's launcher. bills: the folder where lanes leave what they spent.
+// setup: the files that make up a project's setup.
 const { bin, bills, setup } = __SETTINGS__;
 
+const POLL_MS = 1000;
+const LONGEST_VIEW_MS = 15000;
+const MOST_LINES_SHOWN = 40;
+
+// ---- Helpers ----
+
+// Returns the action's result, or nothing if it fails. Other processes remove these files at any time.
 function attempt(action) {
   try {
-    return action() ?? true;
+    return action();
   } catch {
     return undefined;
   }
 }
 
+function succeeds(action) {
+  try {
+    action();
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+function namesIn(folder) {
+  return attempt(() => readdirSync(folder)) ?? [];
+}
+
+function runPmd({ cwd, sessionManager }, args) {
+  const env = {
+    ...process.env,
+    PATH: bin + delimiter + process.env.PATH,
+    PI_SESSION_ID: sessionManager.getSessionId(),
+    PI_SESSION_FILE: sessionManager.getSessionFile(),
+  };
+  return new Promise((done) => {
+    execFile("pmd", args, { cwd, env, maxBuffer: Infinity }, (failed, out, err) => done({ failed, out, err }));
+  });
+}
+
+// pi calls a folder without a setup trusted, although nobody has decided so.
+function trustDecision(context) {
+  const hasSetup = setup.some((name) => existsSync(join(context.cwd, name)));
+  if (!hasSetup) return "";
+  const answer = context.isProjectTrusted() ? "yes" : "no";
+  return `${answer}:${context.cwd}`;
+}
+
+// ---- Watching the waves ----
+
+class Watcher {
+  session = undefined; // pi's context, while a session is open
+  view = undefined; // the last answer of `pmd status --host`
+  askedAt = 0;
+  timer = undefined;
+  mayWake = false; // whether a notice starts a turn: not after Esc, and not before the user has spoken
+
+  constructor(pi) {
+    this.pi = pi;
+  }
+
+  start(session) {
+    this.session = session;
+    // Lanes leave bills only if this folder exists.
+    if (this.pi.appendUsage) attempt(() => mkdirSync(bills, { recursive: true, mode: 0o700 }));
+    if (session.hasUI) this.keepPolling();
+  }
+
+  stop() {
+    this.session = undefined;
+    clearTimeout(this.timer);
+  }
+
+  async keepPolling() {
+    try {
+      await this.poll();
+    } catch {
+      // pmd gave no view, or the session has closed meanwhile. A later poll tries again.
+    }
+    if (this.session) this.timer = setTimeout(() => this.keepPolling(), POLL_MS).unref();
+  }
+
+  async poll() {
+    this.payBills();
+    if (this.needsNewView()) await this.refreshView();
+    if (this.isViewCurrent() && this.session.isIdle()) this.announce();
+  }
+
+  // The work directory changes when a lane starts, ends or is collected.
+  isViewCurrent() {
+    if (!this.view) return false;
+    const changedAt = attempt(() => String(statSync(this.view.workDir, { bigint: true }).mtimeNs));
+    return changedAt === this.view.changedAt;
+  }
+
+  needsNewView() {
+    const isOld = Date.now() > this.askedAt + LONGEST_VIEW_MS;
+    if (!this.view) return isOld; // a faulty config may have been mended
+    if (!this.isViewCurrent()) return true;
+    return isOld && Boolean(this.view.line); // a supervisor that dies changes nothing in the work directory
+  }
+
+  async refreshView() {
+    this.view = undefined;
+    this.askedAt = Date.now();
+    const { out } = await runPmd(this.session, ["status", "--host"]);
+    this.view = JSON.parse(out);
+    this.session.ui.setStatus("pmd", this.view.line || undefined);
+  }
+
+  // Several windows may show one session. Only one of them can create a wave's mark.
+  announce() {
+    const texts = [];
+    for (const { mark, text } of this.view.notices) {
+      if (succeeds(() => writeFileSync(mark, "", { flag: "wx" }))) texts.push(text);
+    }
+    this.view.notices = [];
+    if (texts.length === 0) return;
+
+    const message = { customType: "pmd", content: texts.join("\n"), display: true };
+    this.pi.sendMessage(message, { triggerTurn: this.mayWake });
+  }
+
+  // A bill's name starts with the id of its session. Only one window can delete it, and that one pays.
+  payBills() {
+    if (!this.session || !this.pi.appendUsage) return;
+    const sessionIds = this.view?.sessions ?? [this.session.sessionManager.getSessionId()];
+
+    for (const name of namesIn(bills)) {
+      const [sessionId] = name.split(".");
+      if (!sessionIds.includes(sessionId)) continue;
+
+      const path = join(bills, name);
+      const bill = attempt(() => JSON.parse(readFileSync(path, "utf8")));
+      if (bill && succeeds(() => unlinkSync(path))) this.pi.appendUsage(bill);
+    }
+  }
+}
+
+// ---- The /lanes command ----
+
+function completions(workDir, prefix) {
+  const waves = namesIn(workDir).flatMap((name) => name.match(/^[a-z0-9-]+(?=-manifest\.json$)/) ?? []);
+  const choices = waves.flatMap((wave) => [wave, `kill ${wave}`]);
+  const matching = choices.filter((choice) => choice.startsWith(prefix));
+  return matching.map((value) => ({ value, label: value }));
+}
+
+async function showLanes(text, context) {
+  const words = text.match(/\w\S*/g) ?? []; // no word starts with a dash, so none is a flag
+  const isKill = words[0] === "kill" && words.length > 1;
+  const args = isKill ? words : ["status", ...words];
+
+  const { failed, out, err } = await runPmd(context, args);
+  const lines = (out + err).trim().split("\n");
+  context.ui.notify(lines.slice(-MOST_LINES_SHOWN).join("\n"), failed ? "error" : "info");
+}
+
 export default function (pi) {
-  if (process.env.PI_MINIMAL_DISPATCH_CHILD) return;
-  let session, timer, view;
-  let askedAt = 0;
-  let mayWake = false; // not after Esc, and not before the user has spoken
+  if (process.env.PI_MINIMAL_DISPATCH_CHILD) return; // this pi is a lane
+  const watcher = new Watcher(pi);
 
-  function pmd(...args) {
-    const { cwd, sessionManager } = session;
-    const own = { PI_SESSION_ID: sessionManager.getSessionId(), PI_SESSION_FILE: sessionManager.getSessionFile() };
-    const env = { ...process.env, ...own, PATH: bin + delimiter + process.env.PATH };
-    return new Promise((done) => {
-      execFile("pmd", args, { cwd, env, maxBuffer: Infinity }, (failed, out, err) => done({ failed, out, err }));
-    });
-  }
-
-  // Deleting a bill, or creating a wave's mark, succeeds in only one window.
-  function pay() {
-    const sessions = view?.sessions ?? [session.sessionManager.getSessionId()];
-    for (const name of (pi.appendUsage && attempt(() => readdirSync(bills))) || []) {
-      const bill = sessions.includes(name.split(".")[0]) && attempt(() => JSON.parse(readFileSync(join(bills, name))));
-      if (bill && attempt(() => unlinkSync(join(bills, name)))) pi.appendUsage(bill);
-    }
-  }
-
-  function announce() {
-    const won = view.notices.splice(0).filter(({ mark }) => attempt(() => writeFileSync(mark, "", { flag: "wx" })));
-    const content = won.map(({ text }) => text).join("\n");
-    if (content) pi.sendMessage({ customType: "pmd", content, display: true }, { triggerTurn: mayWake });
-  }
-
-  // The work directory changes when a lane starts, ends or is collected, so pmd is asked only then.
-  const isCurrent = () => view?.changedAt === attempt(() => `${statSync(view.workDir, { bigint: true }).mtimeNs}`);
-  async function poll() {
-    pay();
-    // A supervisor that dies changes nothing there, and a faulty config may have been mended.
-    if (!isCurrent() || ((!view || view.line) && Date.now() > askedAt + 15000)) {
-      [view, askedAt] = [undefined, Date.now()];
-      view = JSON.parse((await pmd("status", "--host")).out);
-      session.ui.setStatus("pmd", view.line || undefined);
-    }
-    if (view && isCurrent() && session.isIdle()) announce();
-  }
-
-  async function keepPolling() {
-    await poll().catch(() => {});
-    timer = session && setTimeout(keepPolling, 1000).unref();
-  }
-
-  pi.on("session_start", (_, ctx) => {
-    session = ctx;
-    // pi calls a folder without a setup trusted, although nobody has decided so.
-    const decided = setup.some((name) => existsSync(join(ctx.cwd, name)));
-    process.env.PMD_TRUST = decided ? `${ctx.isProjectTrusted() ? "yes" : "no"}:${ctx.cwd}` : "";
-    if (pi.appendUsage) attempt(() => mkdirSync(bills, { recursive: true, mode: 0o700 }));
-    if (ctx.hasUI) keepPolling();
+  pi.on("session_start", (_, context) => {
+    process.env.PMD_TRUST = trustDecision(context);
+    watcher.start(context);
   });
-  pi.on("turn_end", () => void (session && pay()));
-  pi.on("agent_settled", ({ aborted }) => void (mayWake = !aborted));
-  pi.on("session_shutdown", () => {
-    session = undefined;
-    clearTimeout(timer);
+  pi.on("turn_end", () => watcher.payBills());
+  pi.on("agent_settled", ({ aborted }) => {
+    watcher.mayWake = !aborted;
   });
+  pi.on("session_shutdown", () => watcher.stop());
+
   pi.registerCommand("lanes", {
     description: "Show pmd's waves; /lanes WAVE shows one, and /lanes kill WAVE ends it",
-    getArgumentCompletions(prefix) {
-      const files = attempt(() => readdirSync(view.workDir)) ?? [];
-      const waves = files.flatMap((file) => file.match(/^[a-z0-9-]+(?=-manifest\.json$)/) ?? []);
-      const choices = waves.flatMap((wave) => [wave, `kill ${wave}`]).filter((choice) => choice.startsWith(prefix));
-      return choices.map((value) => ({ value, label: value }));
-    },
-    async handler(text, ctx) {
-      const words = text.match(/\w\S*/g) ?? [];
-      const { failed, out, err } = await pmd(...(words[0] === "kill" && words[1] ? words : ["status", ...words]));
-      ctx.ui.notify((out + err).trim().split("\n").slice(-40).join("\n"), failed ? "error" : "info");
-    },
+    getArgumentCompletions: (prefix) => completions(watcher.view?.workDir, prefix),
+    handler: showLanes,
   });
 }
 """
@@ -627,8 +1286,9 @@ pmd apply fix    # merges the completed lanes as unstaged edits, or only those n
 pmd dispatch review a='Review the change in .pi/work/fix-a.patch' --wait
 # Follow up with a lane's history and worktree. Give its tools again.
 pmd dispatch more a='Now add tests' --from fix/a --tools read,edit,write,bash --wait
-# Fork this conversation.
-pmd dispatch fork a='Try the other approach' --from "$PI_SESSION_FILE" --model inherit --wait
+# Fork this conversation. Name exactly the tools that you have, or its history is paid for again, uncached.
+pmd dispatch fork a='Try the other approach' --from "$PI_SESSION_FILE" --model inherit \\
+  --tools read,bash,edit,write --worktree --wait
 # Many lanes, 4 at a time, for $5 in all.
 lanes=(); for f in src/*.js; do lanes+=("$(basename "$f" .js | tr A-Z a-z | tr _. -)=Migrate $f"); done
 pmd dispatch migrate "${lanes[@]}" --tools read,edit --worktree --jobs 4 --budget 5 --wait
@@ -789,7 +1449,7 @@ STORED_RULES = {
     **dict.fromkeys(("piBin", "repo"), TEXT),
 }
 STORED_RULES |= {"name": SLUG, "role": one_of(*ROLE_DEFAULTS), "killGraceMs": whole(100), "lanes": LANES, "made": NAMES}
-STORED_RULES |= {"pid": whole(0, 2**31 - 1), "code": whole(-255, 255), "leftovers": whole(0)}
+STORED_RULES |= {"pid": whole(0, 2**31 - 1), "code": whole(-255, 255), "leftovers": whole(0), "sharedBytes": whole(0)}
 STORED_RULES |= {"stem": matching("a lane's stem", KEBAB), "starts": list_of("a list of commits", HEX)}
 STORED_RULES |= {"path": matching("a worktree of pmd's", r"(?s)/.*-[0-9a-f]{16}/[a-z0-9-]+/[^/\0]+")}
 
@@ -897,6 +1557,7 @@ LONG_STRING = rb'("(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\.){0,2000})[^"\\]*(?:\\.[^"\\]*
 UNFINISHED = ("pause_turn", "queued", "in_progress", "model_context_window_exceeded")
 # pi checks these before it loads the guard, and says so only on stderr.
 PI_REFUSALS = r'Model ".*" (not found|is ambiguous)|Unknown provider|No (API key|models? )|Failed to load ext'
+CONTEXT_OVERFLOW = r"(?i)context[ _](size|length|window)|prompt is too long"
 REVOKED_LOGIN = r"(?s)OAuth refresh failed.*(invalid_grant|\b40[013]\b)"
 
 
@@ -994,6 +1655,10 @@ class Progress:
 
     def __init__(self) -> None:
         self.started = self.briefed = self.settled = self.answered = False
+        self.heard = False  # the model has sent something
+        self.in_reply = False  # a reply has begun and not ended
+        self.lost_usage = False  # a reply broke off, and its usage would have come at its end
+        self.interrupted_text = ""  # of the reply that the guard cut off
         self.guard: Json = {}  # all that the guard has noted
         self.turns = self.tool_errors = 0
         self.spent = self.streaming = Usage()
@@ -1064,6 +1729,7 @@ class Progress:
     def on_message_update(self, event: Json) -> None:
         update = event.get("assistantMessageEvent")
         kind = text_at(update, "type")
+        self.heard = self.in_reply = True
         self.streaming = usage_of(event)  # cumulative, and replaced when the message ends
         self.doing = "thinking" if kind.startswith("thinking") else "writing"
         if kind == "text_delta":
@@ -1078,6 +1744,7 @@ class Progress:
         if role != "assistant":
             return
         self.stop_reason, self.error = text_at(message, "stopReason"), text_at(message, "errorMessage")
+        self.note_ending(message)
         raw = "the provider meant to go on" if dig(message, "endTurn") is False else text_at(message, "rawStopReason")
         self.unfinished = raw if raw in UNFINISHED or dig(message, "endTurn") is False else ""
         self.streaming, self.fragments, self.doing = Usage(), [], "waiting for the model"
@@ -1088,6 +1755,15 @@ class Progress:
             self.turns += 1
             model = text_at(message, "responseModel") or text_at(message, "model")
             self.model = one_line(f"{text_at(message, 'provider')}/{model}", 100)
+
+    def note_ending(self, message: Any) -> None:
+        has_content = bool(dig(message, "content"))
+        broke_off = self.stop_reason in ("error", "aborted")
+        self.in_reply = False
+        self.heard |= has_content or not broke_off
+        self.lost_usage |= has_content and broke_off
+        if broke_off and self.guard.get("interrupted") and not self.limit:
+            self.interrupted_text = text_of(message)
 
     def take_text(self, message: Any) -> None:
         blocks, text = blocks_of(message, "text"), text_of(message)
@@ -1200,10 +1876,57 @@ def misconfiguration(status: Status) -> str:
         "model": f"unknown model {name}; see pi --list-models, and choose one with --model",
         "login": f"no login for {name}; run /login in pi, or choose another --model",
     }.get(kind) or one_line(status.err_tail, 300)
+    if lacks_provider(status):
+        return f"{problem}. If an extension provides it, dispatch again without --no-extensions"
     if lane.tree and "Failed to load ext" in problem:
         return f"{problem}. If it needs the project's dependencies, install them with --prepare"
     advice = f". Set the {lane.role}'s model in {ROLES_FILE}, or pass --model inherit (from pi) or --model NAME"
     return problem + (advice if lane.role and kind in ("model", "login", "") else "")
+
+
+def lacks_provider(status: Status) -> bool:
+    """Whether --no-extensions may be why pi did not know the lane's model."""
+    if not status.lane.no_extensions or status.progress.briefed:
+        return False
+    if refused := status.progress.guard.get("refused"):
+        return refused in ("model", "login")
+    return bool(re.search(r'Model ".*" not found|Unknown provider|No models? ', status.err_tail))
+
+
+def is_context_full(progress: Progress) -> bool:
+    if progress.stop_reason == "length":
+        return progress.guard.get("cutBy") == "contextWindow"
+    if progress.unfinished == "model_context_window_exceeded":
+        return True
+    return progress.stop_reason == "error" and bool(re.search(CONTEXT_OVERFLOW, progress.error))
+
+
+def with_cause(progress: Progress, why: str) -> str:
+    """Add to why a reply failed which of the model's sizes was too small, if either."""
+    if is_context_full(progress):
+        return f"the model's context is full: {why}. Resume with a --model that has a larger one, or shorten the brief"
+    if progress.stop_reason == "length" and progress.guard.get("cutBy") == "maxTokens":
+        return f"{why} at the model's maxTokens of {number_at(progress.guard, 'tokens')}; resume lets it go on"
+    return why
+
+
+def never_answered(status: Status) -> str:
+    progress = status.progress
+    if progress.heard or progress.error or not progress.briefed:
+        return ""
+    return "; the model never answered. If its server takes few requests at once, use --jobs"
+
+
+def resume_flags(status: Status) -> list[str] | None:
+    """The flags without which `resume` would fail in the same way, or None if no flags can be named."""
+    progress = status.progress
+    if lacks_provider(status) or is_context_full(progress):
+        return None
+    if progress.guard.get("refused") == "price":
+        return ["--budget", "none", "--max-cost", "none"]
+    if status.outcome == "timeout" and never_answered(status):
+        return ["--jobs", "1"]
+    return []
 
 
 def limit_reached(status: Status, limit: str) -> str:
@@ -1235,15 +1958,16 @@ def verdict(status: Status) -> tuple[str, str | None, str | None, str | None]:
     if problem := misconfiguration(status):
         return "failed", "spawn", "configuration_error", problem
     if record.stop == "deadline" or progress.guard.get("expired"):  # format 1's guard kept the deadline too
-        return "failed", "deadline", "timeout", f"ended by its deadline of {lane.deadline_sec} s"
+        why = f"ended by its deadline of {lane.deadline_sec} s{never_answered(status)}"
+        return "failed", "deadline", "timeout", why
     if record.stop == "budget" or (progress.settled and limit):
         return "settled", None, limit, limit_reached(status, limit)
     if progress.settled and not progress.answered:
         if progress.stop_reason == "error" and not progress.unfinished:
-            return "settled", None, "model_error", one_line(progress.error, 500)
+            return "settled", None, "model_error", with_cause(progress, one_line(progress.error, 500))
         cut = progress.unfinished or progress.stop_reason.replace("stop", "")
         why = f"the last message was cut short ({cut})" if cut else "the answer is empty"
-        return "settled", None, "incomplete", why
+        return "settled", None, "incomplete", with_cause(progress, why)
     unspawned = record.pid is None or (record.code in (126, 127) and not progress.started)
     return "failed", "spawn" if unspawned else "crashed", "process_error", record.fault or breakdown(status)
 
@@ -1309,14 +2033,30 @@ def duration(seconds: float) -> str:
     return f"{max(0, int(seconds // size))}{unit}"
 
 
-def usage_cells(usage: Usage) -> list[str]:
-    tokens = sum(usage[:4])
-    return [f"{tokens / 1e6:.1f}M tok" if tokens >= 1e6 else f"{tokens / 1e3:.1f}k tok", f"${usage.cost:.3f}"]
-
-
-def usage_json(statuses: Iterable[Status]) -> Json:
+def usage_cells(statuses: Sequence[Status]) -> list[str]:
     usage = total(status.progress.usage for status in statuses)
-    return {**to_json(usage), "cost": round(usage.cost, 10)}
+    tokens = sum(usage[:4])
+    cells = [f"{tokens / 1e6:.1f}M tok" if tokens >= 1e6 else f"{tokens / 1e3:.1f}k tok", f"${usage.cost:.3f}"]
+    if any(map(is_usage_low, statuses)):
+        return [f"at least {cell}" for cell in cells]
+    return cells
+
+
+def cached_share(statuses: Sequence[Status]) -> list[str]:
+    usage = total(status.progress.usage for status in statuses)
+    sent = usage.input + usage.cache_read + usage.cache_write
+    return [f"{usage.cache_read / sent:.0%} cached"] if sent else []
+
+
+def usage_json(statuses: Sequence[Status]) -> Json:
+    usage = total(status.progress.usage for status in statuses)
+    low = {"partial": True} if any(map(is_usage_low, statuses)) else {}
+    return {**to_json(usage), "cost": round(usage.cost, 10), **low}
+
+
+def is_usage_low(status: Status) -> bool:
+    """Whether a reply broke off before its usage was known."""
+    return status.progress.lost_usage or (status.progress.in_reply and not status.alive)
 
 
 def tally(words: Iterable[str]) -> str:
@@ -1330,7 +2070,8 @@ def models_of(statuses: Iterable[Status]) -> list[str]:
 
 def totals_line(wave: Wave, statuses: Sequence[Status]) -> str:
     outcomes = f"{wave.slug}: {tally(status.outcome or 'running' for status in statuses)}"
-    usage = usage_cells(total(status.progress.usage for status in statuses))
+    tokens, cost = usage_cells(statuses)
+    usage = [tokens, *cached_share(statuses), cost]
     return " · ".join([outcomes, *(models if len(models := models_of(statuses)) == 1 else ()), *usage])
 
 
@@ -1364,7 +2105,7 @@ def alike(statuses: Sequence[Status]) -> list[list[Status]]:
     groups: dict[object, list[Status]] = {}
     for status in statuses:
         waiting = status.alive and status.record.step == "turn" and len(statuses) > WIDE
-        idle = waiting or (status.outcome and not (status.progress.turns or status.progress.text))
+        idle = waiting or (status.outcome and not status.progress.heard)
         error = status.error or ""
         way = status.outcome, error[:4], re.sub(r"\w*\d\w*", "", error) if status.outcome == "model_error" else error
         groups.setdefault(way if idle else status.lane.name, []).append(status)  # ids and figures tell no ways apart
@@ -1385,7 +2126,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def status_lines(wave: Wave, statuses: Sequence[Status], narrow: bool = False) -> list[str]:
     def cells(status: Status) -> list[str]:
         progress, age = status.progress, "" if status.age is None else duration(status.age)
-        figures = [count(progress.turns, "turn"), *usage_cells(progress.usage), one_line(progress.stop_reason, 12)]
+        figures = [count(progress.turns, "turn"), *usage_cells([status]), one_line(progress.stop_reason, 12)]
         figures = [] if narrow else [*figures, age, progress.model if mixed else ""]
         return [status.lane.name, status.state, status.outcome or "", *figures, remarks(status)]
 
@@ -1491,10 +2232,16 @@ def next_steps(wave: Wave, results: Sequence[Collected]) -> Iterator[str]:
         if shared := [name for name, lanes in files.items() if lanes > 1]:
             yield f"Several lanes change {listing(shared, 3)}; to take only one, name it after the wave."
         yield on("apply", [status for status, _ in ready])
-    if suspects := [each.status for each in results if each.status.suspect and not each.status.alive]:
+    ended = [each.status for each in results if each.status.suspect and not each.status.alive]
+    if suspects := [status for status in ended if resume_flags(status) is not None]:
         crowded = len(wave.lanes) > 1 and any(re.search(r"(?i)\b429\b|rate.?limit", s.error or "") for s in suspects)
-        pace = ["--jobs", str(max(1, min(4, (wave.jobs or len(wave.lanes)) // 2)))] if crowded else []
-        yield on("resume", suspects, *pace, *(["--budget", f"{wave.budget:g}"] if wave.budget else []), "--wait")
+        flags = {"--jobs": str(max(1, min(4, (wave.jobs or len(wave.lanes)) // 2)))} if crowded else {}
+        flags |= {"--budget": f"{wave.budget:g}"} if wave.budget else {}
+        for status in suspects:
+            needed = resume_flags(status) or []
+            flags |= dict(zip(needed[::2], needed[1::2]))
+        names = [status.lane.name for status in suspects] if len(results) < len(wave.lanes) or suspects != ended else []
+        yield f"Resume: {command('resume', wave.slug, *names, *chain(*flags.items()), '--wait')}"
 
 
 def collect_lines(wave: Wave, results: Sequence[Collected]) -> list[str]:
@@ -1525,7 +2272,7 @@ def delegate_summary(status: Status) -> tuple[Json, str]:
     elapsed = round(max(0, (record.ended_at or 0) - (record.started_at or NEVER)), 1)
     data = {"role": lane.role, "model": model, "thinking": thinking, "outcome": status.outcome, "turns": progress.turns}
     cells = [lane.role, model, f"thinking {thinking}", status.outcome, f"{elapsed}s", count(progress.turns, "turn")]
-    line = " · ".join([*map(str, cells), *usage_cells(progress.usage)])
+    line = " · ".join([*map(str, cells), *usage_cells([status])])
     return data | {"durationSec": elapsed, "usage": usage_json([status])}, line
 
 
@@ -1533,11 +2280,11 @@ def overview_lines(waves: Sequence[tuple[Wave, Sequence[Status], dict[str, list[
     rows, pending = [], []
     for wave, statuses, chores in waves:
         age = f"{duration(statuses[0].now - wave.owner.started_at)} ago"
-        cost = usage_cells(total(status.progress.usage for status in statuses))[1]
+        cost = usage_cells(statuses)[1]
         left = ", ".join(f"{len(names)} {chore}" for chore, names in chores.items() if names)
         rows.append([wave.slug, age, tally(status.outcome or "running" for status in statuses), cost, left])
         pending += [wave.slug] if left or exit_code(statuses) == RUNNING else []
-    usage = usage_cells(total(status.progress.usage for _, statuses, _ in waves for status in statuses))
+    usage = usage_cells([status for _, statuses, _ in waves for status in statuses])
     last = " · ".join([count(len(rows), "wave"), *usage, f"to attend to: {listing(pending[::-1], 5) or 'none'}"])
     advice = f". To delete the rest: {command('release', '--all')}" if len(pending) < len(rows) else ""
     return [*aligned(rows), last + advice]
@@ -1571,7 +2318,8 @@ def checkpoint(status: Status, brief: str) -> str:
     earlier = sum(progress.tools_used.values()) - len(progress.recent_calls)
     unfinished = [*progress.interrupted_calls, *progress.open_calls.values()]
     risky = sorted({*progress.tools_used, *(call.tool for call in unfinished)} - set(split_tools(DEFAULT_TOOLS)))
-    texts = [*progress.answers, *([] if progress.answered else [progress.text, "".join(progress.fragments)])]
+    texts = [progress.interrupted_text, *progress.answers]
+    texts += [] if progress.answered else [progress.text, "".join(progress.fragments)]
     quotes = {
         "Task": brief if len(brief) <= 2000 else f"{brief[:2000]}\n[cut; the whole brief: {lane.path(BRIEF)}]",
         "Last text": "\n\n".join(filter(None, dict.fromkeys(texts))),
@@ -1588,7 +2336,8 @@ def checkpoint(status: Status, brief: str) -> str:
     if risky:
         sections["Effects on disk"] = f"May remain in {lane.cwd}, from {listing(risky)}. Nothing was undone."
     title = "To start over, with that mended" if status.outcome == "configuration_error" else "To continue"
-    sections[title] = command("resume", lane.wave, lane.name, "--wait")
+    if (flags := resume_flags(status)) is not None:
+        sections[title] = command("resume", lane.wave, lane.name, *flags, "--wait")
     body = (f"## {title}\n{text}\n" for title, text in sections.items())
     return "\n".join([f"# Checkpoint of {lane.wave}/{lane.name}: not finished\n", *body])
 
@@ -2767,39 +3516,113 @@ def pi_argv(wave: Wave, lane: Lane) -> list[str]:
     argv += ["--thinking", lane.thinking] if lane.thinking else []
     argv += ["-ne"] if lane.no_extensions else []
     argv += [] if lane.mcp else ["--no-mcp"]
-    argv += [] if lane.trusted is None else ["--approve" if lane.trusted else "--no-approve"]
-    if lane.tree and lane.trusted and not lane.no_extensions:
-        # The project's settings may name extensions by a path that leads nowhere from the worktree.
-        settings = parse_line(read_own(os.path.realpath(f"{lane.origin}/.pi/settings.json")).lstrip(b"\xef\xbb\xbf"))
-        lists = [entries for key in ("extensions", "packages") if isinstance(entries := settings.get(key), list)]
-        for entry in filter(is_text, (text_at(entry, "source") or entry for entry in chain(*lists))):
-            theirs, ours = (os.path.normpath(os.path.join(folder, ".pi", entry)) for folder in (lane.origin, lane.cwd))
-            argv += ["-e", theirs] if os.path.exists(theirs) and not os.path.exists(ours) else []
+    argv += worktree_setup_flags(wave, lane) if lane.tree else trust_flags(lane.trusted)
     return [*argv, "@" + lane.path(BRIEF)]
 
 
+def trust_flags(trusted: bool | None) -> list[str]:
+    if trusted is None:
+        return []
+    return ["--approve" if trusted else "--no-approve"]
+
+
+def worktree_setup_flags(wave: Wave, lane: Lane) -> list[str]:
+    """Flags that make a pi in a worktree load what it would load in the checkout."""
+    trusted = lane.trusted
+    if not any(os.path.exists(f"{lane.origin}/{name}") for name in PI_SETUP):
+        return trust_flags(saved_trust(lane.origin) if trusted is None else trusted)
+
+    extension_may_decide = trusted is None and not lane.no_extensions and has_user_extensions()
+    if trusted is None:
+        trusted = bool(saved_trust(lane.origin))
+    stranded = [] if lane.no_extensions else stranded_sources(lane)
+    if not (extension_may_decide or (trusted and stranded)):
+        return trust_flags(trusted)
+
+    setup = probe_setup(wave, lane)
+    flags = trust_flags(setup["trusted"])
+    for path in setup["extensions"]:
+        if any(is_inside(path, source) for source in stranded):
+            flags += ["-e", path]
+    return flags
+
+
+def pi_settings(folder: str) -> Json:
+    return parse_line(read_own(os.path.realpath(f"{folder}/settings.json")).lstrip(b"\xef\xbb\xbf"))
+
+
+def has_user_extensions() -> bool:
+    settings = pi_settings(agent_dir())
+    files = set(list_folder(f"{agent_dir()}/extensions")) - {"pmd.js"}
+    return bool(files or settings.get("extensions") or settings.get("packages"))
+
+
+def stranded_sources(lane: Lane) -> list[str]:
+    """The extensions and packages that the project's settings name by a path that leads nowhere from the worktree."""
+    settings = pi_settings(f"{lane.origin}/.pi")
+    lists = [entries for key in ("extensions", "packages") if isinstance(entries := settings.get(key), list)]
+    stranded = []
+    for entry in filter(is_text, (text_at(entry, "source") or entry for entry in chain(*lists))):
+        theirs = os.path.normpath(os.path.join(lane.origin, ".pi", entry))
+        ours = os.path.normpath(os.path.join(lane.cwd, ".pi", entry))
+        if os.path.exists(theirs) and not os.path.exists(ours):
+            stranded.append(theirs)
+    return stranded
+
+
+def probe_setup(wave: Wave, lane: Lane) -> Json:
+    """Ask a pi in the checkout whether it trusts the project, and which extensions it loads."""
+    import subprocess
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as folder:
+        create(f"{folder}/probe.mjs", [SETUP_PROBE.encode()])
+        argv = [wave.pi_bin, "--mode", "json", "--no-session", "-ns", "--no-mcp", "-e", f"{folder}/probe.mjs"]
+        argv += trust_flags(lane.trusted)
+        env = dict(os.environ) | {MARKER: lane.mark, "PWD": lane.origin} | dict.fromkeys(CHILD_FLAGS, "1")
+        try:
+            done = subprocess.run(argv, cwd=lane.origin, env=env, input=b"", capture_output=True, timeout=LONGEST_BOOT)
+        except subprocess.TimeoutExpired:
+            raise Refusal(f"pi does not start in {lane.origin}") from None
+
+    for event in map(parse_line, done.stdout.split(b"\n")):
+        if event.get("type") == "pmd-setup":
+            return event
+    raise Refusal(f"pi does not start in {lane.origin}: {one_line(done.stderr.decode(errors='replace'), 300)}")
+
+
 def guard_settings(wave: Wave, lane: Lane) -> Json:
-    instructions, outer_rules = [UNATTENDED, ROLE_INSTRUCTIONS.get(lane.role or "")], []
+    """The comment at the top of GUARD explains these."""
+    instructions = [UNATTENDED, ROLE_INSTRUCTIONS.get(lane.role or "")]
+    outer_rules = []
     if tree := lane.tree:
-        instructions.append(APART.format(path=tree.path, repo=tree.repo))
+        instructions.append(APART.format(repo=tree.repo))
         for folder in parents(tree.repo):
             outer_rules += [path for name in RULE_FILES if os.path.isfile(path := f"{folder}/{name}")][:1]
-    return to_json(lane._replace(prepare=None, check=None)) | {
-        "tools": [(tool, tool_pattern(tool)) for tool in split_tools(lane.tools)],
-        "tree": tree and to_json(tree),
+    return {
+        "brief": lane.path(BRIEF),
+        "sharedBytes": lane.shared_bytes,
         "instructions": " ".join(filter(None, instructions)),
-        "outerRules": outer_rules,
-        "grace": lane.checkpoint_grace_sec * 1000,
+        "note": None,
+        "cacheKey": f"pmd-{wave.id}",
+        "tools": [(tool, tool_pattern(tool)) for tool in split_tools(lane.tools)],
+        "model": lane.model,
+        "provenModel": lane.proven_model,
+        "deadlineSec": lane.deadline_sec,
+        "graceSec": lane.checkpoint_grace_sec,
+        "maxTurns": lane.max_turns,
+        "maxCost": lane.max_cost,
         "budget": wave.budget,
-        "killGraceMs": wave.kill_grace_ms,
-        "supervisor": os.getpid(),
-        "request": CHECKPOINT_REQUEST,
         "blocked": BLOCKED,
+        "tree": tree and {"repo": tree.repo, "path": tree.path},
+        "outerRules": outer_rules,
         "agentDir": agent_dir(),
-        "loginLock": login_lock(),
-        "err": lane.path(ERR),
+        "supervisor": os.getpid(),
+        "killGraceMs": wave.kill_grace_ms,
         "record": lane.path(RECORD),
+        "err": lane.path(ERR),
         "spent": wave.file(SPENT),
+        "loginLock": login_lock(),
     }
 
 
@@ -3250,7 +4073,7 @@ def read_brief(entry: Json) -> str:
             raise Refusal(f"the brief {text!r} is a path; write @{text.lstrip('@') or 'FILE'} (in a spec: briefPath)")
     if not text.strip():
         raise Refusal("the brief is blank; say what the lane should do")
-    return "\n" + text if text.startswith(("GIF8", "RIFF")) else text  # or pi would take it for an image
+    return text
 
 
 @cache
@@ -3293,7 +4116,7 @@ def saved_trust(folder: str) -> bool | None:
     return next((decision for decision in decisions if isinstance(decision, bool)), usual)
 
 
-def decide_trust(folder: str, approve: bool | None, in_worktree: bool) -> bool | None:
+def decide_trust(folder: str, approve: bool | None) -> bool | None:
     """What to tell pi of the project's setup. It reads that only from its own folder, and drops it without a word."""
     homes = [each for each in upward(folder) if any(os.path.exists(f"{each}/{name}") for name in PI_SETUP)]
     if not homes:
@@ -3307,7 +4130,7 @@ def decide_trust(folder: str, approve: bool | None, in_worktree: bool) -> bool |
         raise Refusal(f"pi would not load the setup in {home}/.pi from {folder}; give {flags} {without}")
     if decision is None:
         raise Refusal(f"you have not told pi whether to trust the setup in {home}/.pi; give --approve {without}")
-    return decision if in_worktree else told  # pi knows a saved decision, but not for a worktree
+    return told
 
 
 def place_lane(lane: Lane, earlier: Worktree | None, config: Config) -> Lane:
@@ -3320,7 +4143,7 @@ def place_lane(lane: Lane, earlier: Worktree | None, config: Config) -> Lane:
             raise Refusal(f"{config.worktree_dir} is in the repository; set worktreeDir in {agent_dir()}/{CONFIG_FILE}")
         path = f"{config.worktree_dir}/{lane.wave}-{lane.mark[:16]}/{lane.name}/{os.path.basename(repo) or 'root'}"
         lane = lane._replace(tree=Tree(repo, path), cwd=os.path.normpath(f"{path}/{prefix}"))
-    return lane._replace(trusted=decide_trust(lane.origin, lane.approve, bool(lane.tree)))
+    return lane._replace(trusted=decide_trust(lane.origin, lane.approve))
 
 
 def plan_order(entry: Json, wave: Wave, config: Config) -> Order:
@@ -3379,6 +4202,13 @@ def plan_orders(entries: list[Json], wave: Wave, config: Config, faults: Faults)
     return orders
 
 
+def with_shared_start(orders: list[Order]) -> list[Order]:
+    if len(orders) < 2:
+        return orders
+    size = len(os.path.commonprefix([order.brief for order in orders]).encode())
+    return [order._replace(lane=order.lane._replace(shared_bytes=size)) for order in orders]
+
+
 def plan_wave(spec: Json, config: Config, faults: Faults) -> tuple[Wave, list[Order]]:
     """Check everything, and create nothing of the wave."""
     slug, entries, pi_bin = spec.get("wave", ""), spec["lanes"], which(config.pi_bin) or ""
@@ -3395,7 +4225,7 @@ def plan_wave(spec: Json, config: Config, faults: Faults) -> tuple[Wave, list[Or
     if not pi_bin:
         faults.append(f"{config.pi_bin} is not on PATH or is not executable; install pi, or name it with --pi-bin")
     wave = Wave(slug, config.work_dir, os.urandom(8).hex(), find_owner(), pi_bin, config.kill_grace_ms, ())
-    orders = plan_orders(entries, wave, config, faults)
+    orders = with_shared_start(plan_orders(entries, wave, config, faults))
     wave = wave._replace(lanes=tuple(order.lane for order in orders), jobs=spec.get("jobs"), budget=spec.get("budget"))
     faults += clashes(wave) if SLUG.accepts(slug) else ()
     faults.refuse()
@@ -3496,6 +4326,8 @@ def resumption(status: Status, flags: Json) -> Json:
         entry["brief"] = f"The check `{lane.check}` {record.fault}. Mend that. Its output ended:\n{record.output}"
     elif progress.turns or progress.text or progress.fragments:
         entry["brief"] = "Continue the task from where you stopped."
+        if unfinished := "".join(read_progress(lane, verbatim=True).fragments):  # no session holds it
+            entry["brief"] += f" You were interrupted while you wrote this:\n\n{unfinished}"
     elif os.path.islink(lane.path(BRIEF)):
         raise Refusal(f"{lane.path(BRIEF)} is a link; it must be a plain file")
     else:
@@ -4057,6 +4889,11 @@ def examine(pi_bin: str) -> Iterator[tuple[str, str, bool, str]]:
     found = f"{path} --version fails: {one_line(complaint, 200)}" if path else f"{pi_bin} is not on PATH"
     found = f"{version[0]} at {path}{'' if fine else ' is older than 1.4.0'}" if version else found
     yield "pi", found, fine, "npm install -g @earendil-works/pi-coding-agent (needs Node 22.19+), or set --pi-bin"
+    if fine:
+        listed = run([path or pi_bin, "--list-models"], dict(os.environ), timeout=60)[1].decode(errors="replace")
+        models = listed.partition("provider ")[2].splitlines()[1:] if re.search(r"(?m)^provider +model", listed) else []
+        found = f"pi can use {count(len(models), 'model')}" if models else "pi has no model that it can use"
+        yield "model", found, bool(models), "run /login in pi, or add a provider to its models.json"
     found = ".".join(map(str, git_version())) or "missing; only --worktree needs it"
     yield "git", found, not () < git_version() < OLDEST_GIT, "install git {}.{} or newer".format(*OLDEST_GIT)
     fine = bool(start_time(os.getpid()))
