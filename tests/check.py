@@ -35,7 +35,7 @@ def lint_javascript():
     """Lint the scripts that pmd.py holds as text, and their tests."""
     eslint = toolchain.eslint()
     texts = runpy.run_path(str(toolchain.ROOT / "pmd.py"))
-    files = {toolchain.TOOLS / f"eslint/{name}.mjs": texts[name] for name in ("GUARD", "HOST_EXTENSION")}
+    files = {toolchain.TOOLS / f"eslint/{name}.mjs": texts[name] for name in ("GUARD", "SETUP_PROBE", "HOST_EXTENSION")}
     for path, source in files.items():
         path.write_text(source, "utf-8")
     run(toolchain.node(), eslint, "--config", ".eslint.config.mjs", "--max-warnings=0", *files, "tests")

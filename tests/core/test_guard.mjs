@@ -12,9 +12,12 @@ const MODEL = { provider: "lab", id: "coder", cost: { input: 1, output: 1 } };
 async function boot(t, settings = {}) {
   const folder = realpathSync(mkdtempSync("lane-"));
   const files = { err: `${folder}/err`, record: `${folder}/record`, spent: `${folder}/spent` };
+  files.brief = `${folder}/brief`;
   for (const path of Object.values(files)) writeFileSync(path, "");
   writeFileSync(files.record, `{"step":"turn","startedAt":1}\n{"step":"pi","startedAt":${START}}\n`);
-  const lane = { tools: [], deadlineSec: 100, grace: 30_000, killGraceMs: 5000, supervisor: 1234, ...files };
+  writeFileSync(files.brief, "Do it.");
+  const times = { deadlineSec: 100, graceSec: 30, killGraceMs: 5000 };
+  const lane = { tools: [], instructions: "Work alone.", supervisor: 1234, ...times, ...files };
   process.env.PMD_GUARD = JSON.stringify({ ...lane, loginLock: `${folder}/lock`, blocked: "Not run.", ...settings });
 
   const [did, handlers, entries] = [[], {}, [{ usage: { cost: { total: 99 } } }]];
@@ -26,11 +29,11 @@ async function boot(t, settings = {}) {
     else if (!world.supervised) throw new Error("ESRCH");
   });
   const context = {
-    cwd: settings.tree?.path,
+    cwd: settings.tree?.path ?? folder,
     model: MODEL,
     scopedModels: [],
     modelRegistry: { find: (_, id) => (id === MODEL.id ? MODEL : undefined), hasConfiguredAuth: () => true },
-    sessionManager: { getEntries: () => entries },
+    sessionManager: { getEntries: () => entries, getBranch: () => [], getSessionId: () => "session" },
     isIdle: () => world.idle,
     abort: () => did.push("abort"),
   };
@@ -38,7 +41,7 @@ async function boot(t, settings = {}) {
   (await import(`${pathToFileURL(process.argv[2])}?${folder}`)).default({
     on: (event, handler) => (handlers[event] = handler),
     appendEntry: (_, data) => Object.assign(notes, data),
-    sendMessage: () => did.push("ask"),
+    sendMessage: (_, { triggerTurn }) => did.push(triggerTurn ? "ask" : "tell"),
     getAllTools: () => [{ name: "read" }],
     getSettings: () => ({}),
     getThinkingLevel: () => "off",
@@ -102,25 +105,41 @@ test("the cost limit leaves out what the history cost", async (t) => {
   assert.deepEqual([did, notes.limit], [["ask"], "cost_limit"]);
 });
 
-test("the budget counts other lanes' costs, and each of its own once", async (t) => {
+test("the budget counts other lanes' costs and each of its own once, and buys no checkpoint", async (t) => {
   const { did, notes, spent, turn } = await boot(t, { budget: 3 });
   await turn({ cost: 1 });
   await turn({ cost: 1 });
   assert.deepEqual(did, []);
   writeFileSync(spent, `${readFileSync(spent)}0.5\n`);
   await turn({ cost: 0.5 });
-  assert.deepEqual([did, notes.limit], [["ask"], "cost_limit"]);
+  assert.deepEqual([did, notes.limit], [["abort"], "cost_limit"]);
+});
+
+test("a spent budget buys no compaction and no refresh of the cache", async (t) => {
+  const { spent, emit } = await boot(t, { budget: 3 });
+  assert.equal(await emit("session_before_compact"), undefined);
+  assert.equal(await emit("cache_warming_decision"), undefined);
+  writeFileSync(spent, "3\n");
+  assert.deepEqual(await emit("session_before_compact"), { cancel: true });
+  assert.deepEqual(await emit("cache_warming_decision"), { action: "stop" });
+});
+
+test("the note follows the brief and the folder", async (t) => {
+  const { reply } = await boot(t, { tree: { repo: "/repo", path: "/copy" }, note: "Resolve a.txt." });
+  assert.match(reply.text, /Do it\..*\/copy.*Resolve a\.txt\./s);
 });
 
 test("in the grace a tool is blocked, and the run goes on for a checkpoint", async (t) => {
   const { did, notes, turn, pass } = await boot(t);
+  await turn();
   await pass(70);
   assert.deepEqual(await turn(), { block: true, reason: "Not run.", terminate: false });
   assert.deepEqual([did, notes.limit], [["ask"], "timeout"]);
 });
 
 test("a stuck turn is interrupted halfway through the grace, and its checkpoint is not", async (t) => {
-  const { did, emit, pass } = await boot(t);
+  const { did, emit, turn, pass } = await boot(t);
+  await turn();
   await emit("turn_start");
   await pass(84);
   assert.deepEqual(did, []);
@@ -131,13 +150,22 @@ test("a stuck turn is interrupted halfway through the grace, and its checkpoint 
   assert.deepEqual(did, ["abort", "ask"]);
 });
 
-test("an answer that is still arriving is not interrupted", async (t) => {
+test("text that is still arriving halfway through the grace is interrupted, and told back", async (t) => {
   const { did, emit, pass } = await boot(t);
   await emit("turn_start");
-  for (let second = 0; second < 99; second += 9) {
-    await pass(9);
-    await emit("message_update", { assistantMessageEvent: { type: "text_delta" } });
-  }
+  await pass(84);
+  await emit("message_update", { assistantMessageEvent: { type: "text_delta", delta: "So" } });
+  await pass(2);
+  await emit("agent_settled");
+  assert.deepEqual(did, ["abort", "tell", "ask"]);
+});
+
+test("a lane that has done nothing by then keeps its time for an answer", async (t) => {
+  const { did, emit, pass } = await boot(t);
+  await emit("turn_start");
+  await pass(90);
+  await emit("message_update", { assistantMessageEvent: { type: "text_delta", delta: "So" } });
+  await pass(9);
   assert.deepEqual(did, []);
 });
 

@@ -72,7 +72,7 @@ def test_dispatch_with_wait_does_the_whole_job_and_concludes_last(box):
     assert lines == [
         "== a: completed · .pi/work/w-a.md",
         "| forty-two",
-        "w: 1 completed · scripted/one · 1.1k tok · $0.013",
+        "w: 1 completed · scripted/one · 1.1k tok · 20% cached · $0.013",
     ]
 
 

@@ -114,17 +114,17 @@ def test_waiting_for_a_turn_is_not_on_the_deadline(box):
     assert outcomes(box, code=0) == ["completed"] * 2
 
 
-def test_a_spent_budget_asks_working_lanes_for_a_checkpoint_and_starts_no_more(each_pi):
+def test_a_spent_budget_ends_working_lanes_after_their_turn_and_starts_no_more(each_pi):
     box, go = each_pi, threading.Event()
-    slow = box.model.script(call("ls", {}, before=go), checkpoint=say("Slow so far."))
-    busy = box.model.script(call("ls", {}), checkpoint=say("Busy so far."))
+    slow = box.model.script(call("ls", {}, "Slow so far.", before=go))
+    busy = box.model.script(call("ls", {}, "Busy so far."))
     waiting = [box.model.script(say("never")) for _ in "cde"]
     dispatch(box, [slow, busy, *waiting], "--jobs", 2, "--budget", 2.5 * REPLY_COST)
     until(lambda: slow.requests)
     box.run("wait", "w", "b", code=1)
     go.set()
     assert outcomes(box) == ["cost_limit"] * 5
-    assert [len(each.requests) for each in (slow, busy, *waiting)] == [2, 4, 0, 0, 0]
+    assert [len(each.requests) for each in (slow, busy, *waiting)] == [1, 3, 0, 0, 0]
     report = box.run("collect", "w", "--print", code=1).stdout
     assert "Slow so far." in report and "Busy so far." in report and "budget" in report
     assert "c, d, e" in report and report.count("pmd resume w --budget") == 1

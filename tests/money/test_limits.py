@@ -79,7 +79,7 @@ def test_a_busy_lane_is_asked_for_a_checkpoint_before_its_deadline(each_pi):
 @pytest.mark.slow
 @pytest.mark.parametrize("stuck", [bash("sleep 600"), silence()], ids=["in a tool", "on a silent model"])
 def test_a_stuck_lane_is_interrupted_in_time_for_a_checkpoint(each_pi, stuck):
-    _, lane = limited(each_pi, stuck, limit="--deadline 13 --grace 7")
+    _, lane = limited(each_pi, WORK, stuck, limit="--deadline 13 --grace 7")
     assert (lane["state"], lane["outcome"], lane["toolErrors"]) == ("settled", "timeout", 0)
     text = each_pi.artifact()
     assert "half done" in text
@@ -87,8 +87,8 @@ def test_a_stuck_lane_is_interrupted_in_time_for_a_checkpoint(each_pi, stuck):
 
 
 @pytest.mark.slow
-def test_an_answer_that_is_still_streaming_is_left_to_finish(each_pi):
-    _, lane = limited(each_pi, say(*"x" * 45, pace=0.2), limit="--deadline 16 --grace 15")
+def test_an_answer_that_ends_in_the_first_half_of_the_grace_is_completed(each_pi):
+    _, lane = limited(each_pi, say(*"x" * 45, pace=0.2), limit="--deadline 60 --grace 59")
     assert lane["outcome"] == "completed" and each_pi.artifact() == "x" * 45
 
 
@@ -112,7 +112,7 @@ def test_the_hard_deadline_holds_when_no_checkpoint_comes(box):
     ("sabotage", "outcome", "message"),
     [
         ("'export default ('", "configuration_error", "Failed to load extension"),
-        ("pmd.GUARD.replace('++turns', 'nothing.turns')", "process_error", "pmd's guard failed"),
+        ("pmd.GUARD.replace('this.turns +=', 'nothing.turns +=')", "process_error", "pmd's guard failed"),
         ("'export default function () {}'", "process_error", "without pmd's guard"),
     ],
     ids=["cannot load", "throws", "does nothing"],

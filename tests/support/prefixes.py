@@ -1,0 +1,42 @@
+"""What a provider's prompt cache would make of recorded requests."""
+
+import json
+import os
+
+
+def without_marks(value):
+    if isinstance(value, list):
+        return [without_marks(item) for item in value]
+    if isinstance(value, dict):
+        return {key: without_marks(item) for key, item in value.items() if key != "cache_control"}
+    return value
+
+
+def parts_of(request):
+    """What a provider caches, in its order."""
+    head = [request.get(key) for key in ("tools", "system", "instructions")]
+    return head + (request.get("messages") or request["input"])
+
+
+def prompt_of(request):
+    return "".join(json.dumps(part) for part in without_marks(parts_of(request)))
+
+
+def uncached(request, earlier):
+    """The end of a request's prompt, from where it first differs from that of an earlier request."""
+    prompt = prompt_of(request)
+    shared = os.path.commonprefix([prompt, prompt_of(earlier)])
+    return prompt[len(shared) :]
+
+
+def extends(request, earlier):
+    return prompt_of(request).startswith(prompt_of(earlier))
+
+
+def marked_blocks(request):
+    """The blocks that have one of Anthropic's cache marks."""
+    blocks = [*request.get("tools", []), *request.get("system", [])]
+    for message in request["messages"]:
+        if isinstance(message["content"], list):
+            blocks += message["content"]
+    return [block for block in blocks if "cache_control" in block]
