@@ -1,0 +1,80 @@
+"""Reports say what each wave was for, and hide nothing that is unfinished."""
+
+from support.changes import rounds, run_scripts, said, wave_names
+from support.checkouts import assert_nothing_is_left, commit, work
+from support.model import call, fail, say
+from support.wires import messages_of, text_of
+
+
+def test_status_shows_the_start_of_each_brief(repo):
+    repo.run("dispatch", "first", "a=Mend the parser\nIt fails on tabs.", "--worktree", "--wait")
+    repo.run("dispatch", "second", "a=Speed up login", "b=Rename the cache", "--wait")
+
+    overview = repo.run("status").stdout.splitlines()
+    one_wave = repo.run("status", "second").stdout
+
+    assert any("first" in line and "Mend the parser" in line for line in overview)
+    assert any("second" in line and "Speed up login" in line for line in overview)
+    assert "Speed up login" in one_wave
+    assert "Rename the cache" in one_wave
+
+
+def test_a_waves_branch_is_shown_by_status_and_apply_only_on_another_branch(repo):
+    repo.git("checkout", "-qb", "topic/parser")
+    work(repo, a="touch new")
+    assert "topic/parser" not in repo.run("status").stdout
+
+    repo.git("checkout", "-qb", "hotfix")
+
+    assert "topic/parser" in repo.run("status").stdout
+    assert "topic/parser" in repo.run("status", "w").stdout
+    assert "topic/parser" in said(repo.run("apply", "w", code=None))
+
+
+def test_a_lane_that_stopped_at_its_turn_limit_is_listed_and_kept_until_its_wave_is_named(real_repo):
+    box = real_repo
+    box.dispatch(call("ls", {}), wave="halted", flags=["--worktree", "--max-turns", 1], checkpoint=say("Half."))
+    box.run("collect", "halted", "--wait", code=1)
+
+    overview = box.run("status").stdout
+    assert "resume" in overview or "halted" in overview.splitlines()[-1]
+    assert "halted" in box.run("release", "--all").stdout
+    assert wave_names(box) == ["halted"]
+
+    box.run("release", "halted")
+    assert_nothing_is_left(box)
+
+
+def test_release_all_takes_a_suspect_lane_once_it_has_been_carried_on_to_its_end(repo):
+    repo.dispatch(fail(400), say("Done."))
+    repo.run("collect", "w", "--wait", code=1)
+    repo.run("release", "--all")
+    assert wave_names(repo) == ["w"]
+
+    repo.run("resume", "w", "--wait")
+    repo.run("release", "--all")
+
+    assert wave_names(repo) == []
+
+
+def test_a_failed_check_prints_the_end_of_its_output_and_not_the_lanes_tool_calls(repo):
+    script = rounds(repo, "touch new # a remark in a tool call")
+
+    report = run_scripts(repo, "--check", "seq 100000; echo broken $((40 + 2)); false", a=script, code=1)
+
+    assert "broken 42" in report.stdout
+    assert "a remark in a tool call" not in report.stdout
+
+
+def test_a_wide_report_shows_the_failed_edit_of_a_lane_that_changed_nothing(repo):
+    commit(repo, {"legacy.js": "old\n"})
+    edit = call("edit", {"path": "legacy.js", "edits": [{"oldText": "absent", "newText": "new"}]})
+    failing = repo.model.script(edit, say("Migrated."))
+    quiet = repo.model.script(say("Migrated."))
+    briefs = [f"l{number}={quiet.brief}" for number in range(8)]
+
+    report = repo.run("dispatch", "w", *briefs, f"last={failing.brief}", "--tools", "edit", "--worktree", "--wait")
+
+    error = text_of(messages_of(failing.requests[-1])[-1])
+    assert error[:20] in report.stdout
+    assert "legacy.js" in report.stdout
