@@ -4,17 +4,21 @@ import argparse
 import json
 import random
 import shutil
+import signal
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from support.checkouts import Gate, files
 from support.model import bash, fail, say, silence, stall
 from support.sandbox import Sandbox, is_alive, kill_and_wait, ps_field, until, write
+from support.wires import messages_of
 
 # Faults that only an extension can stage. The brief says which lane gets one.
 EXTENSION = r"""
@@ -35,6 +39,23 @@ hold="$HOME/holds/$(basename "${PWD%/*}")-$1"
 if [ -e "$hold" ]; then echo $$ > "$hold"; fi
 while [ -e "$hold" ]; do sleep 0.2; done
 exec cat"""
+# A job's lanes, by their items. The second rival conflicts with the first, and two claims fail the check.
+ITEMS = ["rival one", "rival two", "claim one", "claim two", "Plain $(x)", "plain (X)"]
+SENT_BACK = ["rival two", "claim two"]
+JOB = """
+mkdir -p job
+if [ -e "job/$PMD_ITEM" ]; then
+  perl -ni -e 'print unless /^[<=>|]{7}/' rivals.txt
+  rm -f "$PMD_ITEM.claim"
+  exit
+fi
+case "$PMD_ITEM" in
+  rival*) echo "$PMD_ITEM" >> rivals.txt ;;
+  claim*) echo "$PMD_ITEM" > "$PMD_ITEM.claim" ;;
+esac
+echo "$PMD_ITEM" > "job/$PMD_ITEM"
+"""
+JOB_CHECK = 'test ! -e ~/flaky && test "$(ls | grep -c claim$)" -le 1'
 LONGEST_WAVE = 900  # seconds
 ANSWER = "ANSWER \u2028 of the lane"
 
@@ -188,19 +209,105 @@ def run_cut_dispatch(box, wave, dice, totals):
     totals["dispatchers killed"] += 1
 
 
-def clean_up(box, wave, totals):
+def expect(totals, failure, holds, detail):
+    totals[failure] += not holds
+    if not holds:
+        print(f"{failure}: {detail}")
+
+
+def do_item(request):
+    if messages_of(request)[-1]["role"] == "tool":
+        return say(ANSWER)
+    return bash(STRAYS + JOB)
+
+
+def start_job(box, wave, gate, dice, totals):
+    """Run a lane for each item while the check is flaky, then check again. Give the lanes' names by item."""
+    script = box.model.script(do_item)
+    flags = ["--tools", "bash", "--worktree", "--check", f"{STRAYS}{gate.command}; {JOB_CHECK}"]
+    flags += dice.choice([[], ["--jobs", 2]])
+    flaky = write(box.root / "flaky", "")
+    box.run("dispatch", wave, "--each", script.brief, *ITEMS, *flags, "--wait", LONGEST_WAVE, code=1)
+    flaky.unlink()
+
+    requests = len(script.requests)
+    lanes = box.json("check", wave, code=None)["lanes"]
+    expect(totals, "wrong states", all(lane["outcome"] == "completed" for lane in lanes), lanes)
+    expect(totals, "wrong states", len(script.requests) == requests, "check called the model")
+    totals["lanes"] += len(lanes)
+    return {lane["item"]: lane["name"] for lane in lanes}
+
+
+def interrupt_apply(box, wave, gate, dice, totals):
+    """Stop an `apply` in the middle of its check, before anything has passed."""
+    before = files(box.project)
+    gate.shut()
+    applier = box.start("apply", wave)
+    gate.reached()
+    applier.send_signal(dice.choice([signal.SIGINT, signal.SIGTERM, signal.SIGHUP]))
+    applier.communicate()
+    expect(totals, "lost work", files(box.project) == before, "an interrupted apply changed the checkout")
+
+    with suppress(AssertionError):  # a stray that ignores SIGTERM gets its grace
+        until(lambda: not box.processes(), patience=20)
+    end_leftovers(box, wave, totals)
+    gate.open()
+    gate.arrivals.unlink()
+    totals["applies interrupted"] += 1
+
+
+def land_job(box, wave, names, totals):
+    """Apply what passes, send the conflict and the red merge back, and apply those. Give the second wave."""
+    reports = box.json("apply", wave, code=1)["lanes"]
+    left_out = [report["name"] for report in reports if not report["applied"]]
+    expect(totals, "wrong states", left_out == [names[item] for item in SENT_BACK], reports)
+
+    resumed = box.json("resume", wave, "--wait", LONGEST_WAVE)
+    expect(totals, "wrong states", [lane["name"] for lane in resumed["lanes"]] == left_out, resumed)
+    totals["lanes"] += len(resumed["lanes"])
+
+    box.run("apply", wave)
+    landed = files(box.project)
+    expect(totals, "lost work", all(f"job/{item}" in landed for item in ITEMS), landed)
+    expect(totals, "lost work", sorted(landed["rivals.txt"].splitlines()) == ITEMS[:2], landed)
+    return resumed["wave"]
+
+
+def run_job(box, wave, dice, totals):
+    """Take one job from --each to --undo, with strays planted by every run of the check."""
+    gate = Gate(box)
+    names = start_job(box, wave, gate, dice, totals)
+    write(box.project / "mine.txt", str(dice.random()))  # so that no check has passed on any merge
+    before = files(box.project)
+    interrupt_apply(box, wave, gate, dice, totals)
+    second_wave = land_job(box, wave, names, totals)
+
+    box.run("apply", second_wave, "--undo")
+    box.run("apply", wave, *(names[item] for item in ITEMS if item not in SENT_BACK), "--undo")
+    expect(totals, "lost work", files(box.project) == before, files(box.project))
+    box.run("release", second_wave, "--force")
+
+
+def end_leftovers(box, wave, totals):
     strays = box.root / "strays"
     strays.touch()
     planted = list(map(int, strays.read_text().split()))
     left = {*box.processes(), *filter(is_alive, planted)}
     kill_and_wait(*left)
     strays.unlink()
+    if left:
+        print(f"{wave} left the processes", *left)
+    totals.update({"strays planted": len(planted), "leftover processes": len(left)})
+
+
+def clean_up(box, wave, totals):
+    end_leftovers(box, wave, totals)
     shutil.rmtree(box.root / "holds", ignore_errors=True)
-    box.run("release", wave, "--force")  # nothing is applied
-    files = [*box.files(), *box.root.glob("trees/*"), *box.git("for-each-ref", "refs/pmd").splitlines()]
-    if left or files:
-        print(f"{wave} left", *left, *files)
-    totals.update({"strays planted": len(planted), "leftover processes": len(left), "leftover files": len(files)})
+    box.run("release", wave, "--force")  # nothing stays applied
+    left = [*box.files(), *box.root.glob("trees/*"), *box.git("for-each-ref", "refs/pmd").splitlines()]
+    if left:
+        print(f"{wave} left", *left)
+    totals["leftover files"] += len(left)
 
 
 def prepare(box):
@@ -210,6 +317,7 @@ def prepare(box):
     box.program("hold", HOLD)
     write(box.project / ".gitattributes", "*.made filter=made\n*.sealed filter=sealed\n")
     write(box.project / "file.made", "text\n")
+    write(box.project / "rivals.txt", "")
     box.git("init", "-q")
     box.git("add", ".")
     box.git("commit", "-qm", "Start")
@@ -235,6 +343,8 @@ def main():
                 clean_up(box, "queue", totals)
                 run_cut_dispatch(box, "cut", dice, totals)
                 clean_up(box, "cut", totals)
+                run_job(box, "job", dice, totals)
+                clean_up(box, "job", totals)
                 print(f"seed {args.seed}:", ", ".join(f"{n} {what}" for what, n in totals.items()), flush=True)
         finally:
             box.close()
