@@ -4814,9 +4814,20 @@ class LaneRepository:
         self.users = Git.of(source)
 
     @cached_property
+    def folder(self) -> str:
+        """Its .git. The lane's git may have moved a submodule's into that of the worktree, and left a pointer."""
+        own = f"{self.path}/.git"
+        pointer = os.fsdecode(read_own(own)).removeprefix("gitdir: ").strip()
+        target = os.path.realpath(os.path.join(self.path, pointer))
+
+        # Any other pointer, such as that of a linked worktree in format 1, may lead to a repository of the user's.
+        is_absorbed = any(is_inside(target, f"{folder}/.git/modules") for folder in parents(self.path))
+        return target if is_absorbed and not os.path.exists(f"{target}/commondir") else own
+
+    @cached_property
     def git(self) -> Git:
         """If the project has moved, the repository is first told where the user's objects now are."""
-        borrowed = os.fsdecode(read_own(f"{self.path}/.git/{ALTERNATES}")).strip() if self.exists() else ""
+        borrowed = os.fsdecode(read_own(f"{self.folder}/{ALTERNATES}")).strip() if self.exists() else ""
         if borrowed and not os.path.isdir(borrowed):
             self.borrow_objects()
         return Git.of(self.path)
@@ -4825,10 +4836,10 @@ class LaneRepository:
         self.write(ALTERNATES, f"{self.source_folders[1]}/objects\n")
 
     def exists(self) -> bool:
-        return os.path.isfile(f"{self.path}/.git/HEAD")
+        return os.path.isfile(f"{self.folder}/HEAD")
 
     def write(self, name: str, text: str) -> None:
-        path = f"{self.path}/.git/{name}"
+        path = f"{self.folder}/{name}"
         os.makedirs(os.path.dirname(path), exist_ok=True)
         replace(path, text)
 
@@ -4842,7 +4853,7 @@ class LaneRepository:
         own, common = self.source_folders
         for name in ("info", "hooks", "git-crypt"):
             with suppress(FileNotFoundError):
-                shutil.copytree(f"{common}/{name}", f"{self.path}/.git/{name}", symlinks=True, dirs_exist_ok=True)
+                shutil.copytree(f"{common}/{name}", f"{self.folder}/{name}", symlinks=True, dirs_exist_ok=True)
         for folder, name in ((common, "shallow"), (own, "info/sparse-checkout")):
             with suppress(FileNotFoundError), open(f"{folder}/{name}", "rb") as file:
                 self.write(name, os.fsdecode(file.read()))
@@ -4881,7 +4892,7 @@ class LaneRepository:
             merged = [ref.name for ref in self.own_refs("--merged=HEAD") if ref.name != branch]
             self.git.update_refs(dict.fromkeys(merged))
         self.git.run("update-ref", "HEAD", commit)
-        remove(f"{self.path}/.git/logs/HEAD")
+        remove(f"{self.folder}/logs/HEAD")
 
     def own_refs(self, *selection: str) -> list[Ref]:
         """Its branches and its stash, if they hold commits that were made here."""
@@ -5263,6 +5274,9 @@ class Worktree:
     def lend(self, seen: str, ours: str, tree: str) -> None:
         """The lane's own repository is put aside. That also shows the loan, should the borrower die."""
         os.rename(f"{self.path}/.git", self.own_git_aside)
+        os.mkdir(f"{self.path}/.git")
+        with suppress(FileNotFoundError):  # its submodules may point there
+            os.rename(f"{self.own_git_aside}/modules", f"{self.path}/.git/modules")
         self.bring(seen, tree)
         self.attach(ours)
 
@@ -5271,6 +5285,8 @@ class Worktree:
             return
         lent = self.overlook(self.git.run("write-tree"))
         self.bring(lent, seen)
+        with suppress(FileNotFoundError):
+            os.rename(f"{self.path}/.git/modules", f"{self.own_git_aside}/modules")
         remove_folder(f"{self.path}/.git")
         os.rename(self.own_git_aside, f"{self.path}/.git")
 
@@ -5456,7 +5472,7 @@ def read_history(repository: LaneRepository, start: str) -> History:
         return History()
 
     first_actions: dict[str, str] = {start: ""}
-    for line in read_text(f"{repository.path}/.git/logs/HEAD").split("\n")[:-1]:
+    for line in read_text(f"{repository.folder}/logs/HEAD").split("\n")[:-1]:
         facts, _, action = line.partition("\t")
         first_actions.setdefault(facts.split()[1], action)
     moves = {commit: action for commit, action in first_actions.items() if MOVE.match(action)}

@@ -1,5 +1,6 @@
 """The commands that start and end lanes, each with what must hold after it."""
 
+import shlex
 import tarfile
 from pathlib import Path
 
@@ -99,6 +100,9 @@ def adopt(story, source, wave, name, folder):
 
     if any("<<<<<<<" in file.text for file in lane.result.values()):
         lanes.work(story, lane, edits.RESOLVE)
+    for name in [name for name in lane.result if "~" in name and name not in lane.start]:
+        beside = shlex.quote(name)
+        lanes.work(story, lane, f"cat {beside} >> {shlex.quote(name.rpartition('~')[0])}; rm {beside}")
     if not contract.is_green(lane.result):
         lanes.work(story, lane, "rm *.claim")
     lanes.act(story, lane)
