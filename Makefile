@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PREFIX ?= $(HOME)/.local
 
-.PHONY: test test-all lint demo soak bench install
+.PHONY: test test-all lint demo soak bench real-model install
 
 test test-all: lint
 	@$(PYTHON) tests/check.py $@ $(ARGS)
@@ -14,6 +14,9 @@ demo soak:
 
 bench:
 	@PYTHONPATH=tests $(PYTHON) -m bench $(ARGS)
+
+real-model:
+	@PYTHONPATH=tests $(PYTHON) -m real_model $(ARGS)
 
 install:
 	mkdir -p "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(PREFIX)/share/pmd"

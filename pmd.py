@@ -1496,9 +1496,9 @@ pmd resume fix --wait    # sends back each lane that stopped early, conflicted o
 pmd release --all        # deletes every wave that is finished and applied
 # One lane for each file, for $5 in all. The item follows the brief, and a check sees it as $PMD_ITEM.
 pmd dispatch migrate --each 'Migrate this file:' src/*.js --tools read,edit --worktree --budget 5 --wait
-# Review by running the change: a new lane, with the commit that the report on fix printed. Do not apply it.
-pmd dispatch review r='Test and review the change in `git diff HEAD`' --tools read,bash --worktree \\
-  --prepare 'git cherry-pick -n COMMIT && npm ci' --wait
+# Review by running the change: a new lane gets the patch of fix/a. Never apply the reviewer.
+pmd dispatch review r='Run and review the change in `git diff HEAD`' --tools read,bash --worktree \\
+  --prepare "git apply --index '$PWD/.pi/work/fix-a.patch' && npm ci" --wait
 # Follow up. The lane keeps its history, work and settings, so `apply more` lands both parts.
 pmd dispatch more a='The reviewer found: ...' --from fix/a --wait
 pmd release review --force    # drops the reviewer's scratch files
@@ -4619,7 +4619,7 @@ def unresolved(git: Git, tree: str, conflicts: Sequence[str]) -> list[str]:
 
 @contextmanager
 def locked_repository(repo: str) -> Iterator[int]:
-    """Let one call at a time change a checkout or delete its refs. Gives the lock, for a fork to keep."""
+    """Let one call at a time change a checkout. Gives the lock, for a fork to keep."""
     with refusing(f"open {repo}", "if the project has moved, move its work directory with it"):
         descriptor = os.open(repo, os.O_RDONLY)
     try:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from pathlib import Path
 
 from . import toolchain
@@ -133,11 +132,4 @@ def heed_permissions(box):
 
 
 def git_lfs():
-    """The path of git-lfs: this machine's, or else conda-forge's."""
-    if found := shutil.which("git-lfs"):
-        return Path(found)
-    folder = toolchain.TOOLS / "git-lfs"
-    if not (folder / ".installed").exists() and not shutil.which("micromamba"):
-        sys.exit("This test needs git-lfs. Install it, or micromamba, which can fetch it.")
-    create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", "git-lfs"]
-    return toolchain.once(folder, "git-lfs", create) / "bin/git-lfs"
+    return toolchain.program("git-lfs")

@@ -104,3 +104,16 @@ def venv(name, python, packages):
     install = [folder / "bin/python", "-m", "pip", "install", "-q", "--disable-pip-version-check"]
     once(folder, f"{name}: {' '.join(packages)}", [python, "-m", "venv", folder], install + packages)
     return folder / "bin"
+
+
+def program(name):
+    """The path of a program: this machine's, or else conda-forge's."""
+    found = shutil.which(name)
+    if found:
+        return Path(found)
+
+    folder = TOOLS / name
+    if not (folder / ".installed").exists() and not shutil.which("micromamba"):
+        sys.exit(f"This test needs {name}. Install it, or micromamba, which can fetch it.")
+    create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", name]
+    return once(folder, name, create) / "bin" / name
