@@ -79,8 +79,9 @@ def test_a_name_in_use_gets_a_free_one_and_no_advice_to_release_the_source(box):
     box.run("dispatch", re.findall(r"q-\d+", refusal)[-1], "a=More", "--from", "q/a")
 
 
-def test_from_says_when_the_new_lane_has_fewer_tools_than_its_source(box):
+def test_from_keeps_the_tools_of_its_source_unless_others_are_given(box):
     box.run("dispatch", "q", "a=Go", "--tools", "read,bash,edit", "--wait")
-    stand_in.install(box)
-    assert "bash,edit" in box.run("dispatch", "fewer", "a=More", "--from", "q/a").stderr
-    assert not box.run("dispatch", "same", "a=More", "--from", "q/a", "--tools", "edit,bash,read,ls").stderr
+    same = box.dispatch(wave="same", flags=["--from", "q/a", "--wait"])
+    fewer = box.dispatch(wave="fewer", flags=["--from", "q/a", "--tools", "read", "--wait"])
+    assert sorted(same.tools_offered()) == ["bash", "edit", "read"]
+    assert sorted(fewer.tools_offered()) == ["read"]

@@ -55,11 +55,11 @@ def test_columns_align_and_fit_and_colour_needs_a_terminal(quick):
         code=1,
     )
     first, second, _ = quick.run("status", "w").stdout.splitlines()
-    assert first.index("settled") == second.index("settled") and first.index("$") == second.index("$")
+    assert first.index("completed") == second.index("model_error") and first.index("$") == second.index("$")
     assert "\x1b" not in first
     with Terminal(quick, "status", "w", columns=140) as terminal:
         text = terminal.finish()
-    assert "\x1b[32msettled  completed\x1b[0m" in text
+    assert "\x1b[32mcompleted\x1b[0m" in text
     assert 135 < max(len(line) + len(re.findall("[日本語]", line)) for line in ESCAPE.sub("", text).split("\n")) <= 140
     with Terminal(quick, "status", "w", env={"NO_COLOR": "1"}) as terminal:
         assert "\x1b" not in terminal.finish()
@@ -98,7 +98,7 @@ def test_log_is_a_readable_transcript(box):
         "→ read: nope",
         "  failed: ENOENT",
     ]
-    starts += ["| All done.", "a  settled  completed"]
+    starts += ["| All done.", "a  completed"]
     assert [line[: len(start)] for line, start in zip(lines[-len(starts) :], starts)] == starts
 
 

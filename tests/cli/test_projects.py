@@ -61,14 +61,15 @@ def test_a_work_dir_on_the_command_line_starts_from_the_callers_folder(repo):
     assert work_dir_from(repo, repo.project / "sub", "--work-dir", "waves") == repo.project / "sub/waves"
 
 
-def test_a_wave_that_was_stored_in_a_subfolder_still_opens_from_anywhere(repo):
+def test_a_wave_that_was_stored_in_a_subfolder_opens_from_there_and_elsewhere_only_by_its_work_dir(repo):
     old = work_dir_from(repo, repo.project / "sub", "--work-dir", ".pi/work")
     (repo.project / "other").mkdir()
-    for folder in ("sub", ".", "other"):
-        repo.run("wait", "w", cwd=repo.project / folder)
-    repo.run("resume", "w", "a", "--wait")
-    repo.run("collect", "w")
-    repo.run("release", "w")
+    repo.run("wait", "w", cwd=repo.project / "sub")
+    for folder in (".", "other"):
+        assert "no such wave" in repo.refused("wait", "w", cwd=repo.project / folder)
+
+    for words in (["resume", "w", "a", "--wait"], ["collect", "w"], ["release", "w", "w-2"]):
+        repo.run(*words, "--work-dir", old)
     assert not list(old.glob("w-*"))
 
 

@@ -15,8 +15,8 @@ from support.sandbox import write
         (["w", "../a=hi"], "kebab-case"),
         (["w", "a=hi", "a=ho"], "given twice"),
         (["w"], "no lanes"),
-        ([], "either WAVE"),
-        (["w", "a=hi", "--spec", "x"], "either WAVE"),
+        ([], "give one of WAVE"),
+        (["w", "a=hi", "--spec", "x"], "give one of WAVE"),
         (["w", "a=two", "words"], "quote a brief"),
         (["w", "a=brief.md"], "write @brief.md"),
         (["w", "a=./notes"], "write @./notes"),
@@ -47,7 +47,7 @@ from support.sandbox import write
         (["w", "a=hi", "--worktree"], "needs a git repository"),
         (["w", "a=@"], "write @FILE"),
         (["w", "a=hi", "--wait-sec", "5"], "run: pmd dispatch w a=hi --wait 5"),
-        (["w", "a=hi", "--nonsense"], "is none of --spec --wait "),
+        (["w", "a=hi", "--nonsense"], "is none of --each --spec --wait "),
     ],
 )
 def test_a_bad_dispatch_is_refused(box, arguments, message):

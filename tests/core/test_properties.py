@@ -3,9 +3,13 @@
 import json
 import os
 import random
+from collections import Counter
+
+import pytest
 
 import pmd
 from support.model import bash, fail, say
+from support.records import WAVE, planned_lane
 from support.sandbox import write
 
 ODD_VALUES = [
@@ -15,9 +19,17 @@ ODD_VALUES = [
 ]
 
 
+@pytest.fixture
+def inside(box, monkeypatch):
+    """A sandbox that this process has entered, so that pmd's functions see its home and its project."""
+    monkeypatch.setattr(os, "environ", box.env)
+    monkeypatch.chdir(box.project)
+    pmd.machine_key.cache_clear()
+    return box
+
+
 def status_of(data):
-    lane = pmd.plan_lane({"name": "a"}, pmd.Config(), {})
-    return pmd.derive(pmd.Status(lane, pmd.Scanner().scan([data, b"\n"]), pmd.Record(pid=2)))
+    return pmd.Status(WAVE, planned_lane(), pmd.Scanner().scan([data, b"\n"]), pmd.Record(pid=2))
 
 
 def real_stream(box):
@@ -43,24 +55,28 @@ def mutate(value, dice):
 
 
 def test_any_shape_of_event_can_be_derived_and_shown(box):
-    events, dice = list(map(json.loads, real_stream(box).splitlines())), random.Random(2)
-    wave = pmd.parse_manifest((box.work / "w-manifest.json").read_bytes(), str(box.work), "w")
+    events = list(map(json.loads, real_stream(box).splitlines()))
+    dice = random.Random(2)
     for _ in range(200):
-        mutants, narrator = [mutate(event, dice) for event in events], pmd.Narrator()
+        mutants = [mutate(event, dice) for event in events]
+        narrator = pmd.Narrator()
         lines = [json.dumps(mutant, separators=",:").encode() for mutant in mutants]
         status = status_of(b"\n".join(lines))
-        assert pmd.status_lines(wave, [status]) and pmd.checkpoint(status, "")
-        assert json.dumps(pmd.status_json(wave, [status]), allow_nan=False)
+        assert pmd.status_lines(WAVE, [status]) and pmd.checkpoint(status, "")
+        assert json.dumps(pmd.status_json(WAVE, [status]), allow_nan=False)
         assert all(isinstance(narrator.tell(pmd.parse_line(line)), str) for line in lines)
 
 
-def test_any_manifest_gives_a_wave_or_a_refusal(box):
-    box.dispatch()
-    box.ended()
-    manifest, dice, opened = json.loads((box.work / "w-manifest.json").read_text()), random.Random(3), 0
+def test_any_manifest_gives_a_wave_or_a_refusal(inside):
+    inside.dispatch()
+    inside.ended()
+    manifest = json.loads((inside.work / "w-manifest.json").read_text())
+    home = pmd.WorkDir(str(inside.work))
+    dice = random.Random(3)
+    opened = 0
     for _ in range(2000):
         with pmd.Faults().gather():
-            wave = pmd.parse_manifest(json.dumps(mutate(manifest, dice)).encode(), str(box.work), "w")
+            wave = pmd.load_manifest(json.dumps(mutate(manifest, dice)).encode(), home, "w")
             opened += bool(pmd.resumption(pmd.Follower(wave, wave.lanes[0]).status(), {}))
     assert 0 < opened < 2000
 
@@ -69,34 +85,47 @@ class Planned(Exception):
     pass
 
 
-def test_any_argv_config_or_spec_gives_a_plan_or_a_refusal(box, monkeypatch):
-    def stop_at_the_plan(wave, *_, **__):
-        assert pmd.parse_manifest(pmd.manifest_bytes(wave), wave.folder, wave.slug) == wave
-        raise Planned
+def stop_at_the_plan(plan, **_):
+    stored = json.dumps(pmd.manifest_of(plan.wave)).encode()
+    assert pmd.load_manifest(stored, plan.wave.home, plan.wave.name)._replace(manifest={}) == plan.wave
+    raise Planned
 
-    monkeypatch.setattr(os, "environ", box.env)
-    monkeypatch.setattr(pmd, "dispatch", stop_at_the_plan)
-    monkeypatch.chdir(box.project)
-    monkeypatch.setattr(pmd.Caller, "folder", str(box.project))
-    monkeypatch.setattr(pmd.Caller, "work_dir", None)
-    dice, plans, refusals = random.Random(4), 0, 0
+
+def write_odd_files(box, dice):
+    """A spec, a config and the roles, each of which may be damaged."""
+    key = pmd.camel(dice.choice(list(pmd.SPEC_LANE_RULES)))
+    lane = {"name": "a", "brief": "hi", key: dice.choice(ODD_VALUES)}
+    contents = {
+        box.project / "spec": {"wave": "w", "workDir": "d", "lanes": [lane]},
+        box.agent / pmd.CONFIG_FILE: pmd.camel_keys(pmd.Config(worktree_dir="trees")._asdict()),
+        box.agent / pmd.ROLES_FILE: {"mechanic": {"model": "a/b", "maxTurns": 1}},
+    }
+    for path, content in contents.items():
+        write(path, json.dumps(mutate(content, dice)))
+
+
+def odd_argv(dice):
     words = [str(value) for value in ODD_VALUES if "\0" not in str(value) and value != "\ud800"]
-    flags = [option.flag.split()[0] for option in pmd.OPTIONS]
+    flags = [option.flag for option in (*pmd.LANE_OPTIONS, *pmd.PACE_OPTIONS, pmd.WAIT_OPTION, *pmd.WITH_PI)]
+    starts = [
+        ["dispatch", "--spec", "spec"],
+        ["dispatch", "w", "a=" + dice.choice(words)],
+        ["dispatch", "w", "--each", "Go", dice.choice(words), dice.choice(words)],
+        ["delegate", "mechanic", dice.choice(words), "--tools", "ls"],
+    ]
+    flag_and_value = [dice.choice(flags), dice.choice(words)]
+    return dice.choice(starts) + flag_and_value[: dice.choice([0, 0, 1, 2, 2])]
+
+
+def test_any_argv_config_or_spec_gives_a_plan_or_a_refusal(inside, monkeypatch):
+    monkeypatch.setattr(pmd, "dispatch", stop_at_the_plan)
+    dice = random.Random(4)
+    endings = Counter()
     for _ in range(2000):
-        lane = {"name": "a", "brief": "hi", dice.choice(list(pmd.SPEC_LANE_RULES)): dice.choice(ODD_VALUES)}
-        write(box.project / "spec", json.dumps(mutate({"wave": "w", "workDir": "d", "lanes": [lane]}, dice)))
-        write(box.agent / pmd.CONFIG_FILE, json.dumps(mutate(pmd.to_json(pmd.Config(worktree_dir="trees")), dice)))
-        write(
-            box.agent / pmd.ROLES_FILE,
-            json.dumps(mutate({"mechanic": {"model": "a/b", "maxTurns": 1}}, dice)),
-        )
-        starts = [["dispatch", "--spec", "spec"], ["dispatch", "w", "a=" + dice.choice(words)]]
-        argv = dice.choice([*starts, ["delegate", "mechanic", dice.choice(words), "--tools", "ls"]])
-        argv += [dice.choice(flags), dice.choice(words)][: dice.choice([0, 0, 1, 2, 2])]
-        try:
-            pmd.parse_arguments(argv)()
-        except Planned:
-            plans += 1
-        except pmd.Refusal:
-            refusals += 1
-    assert plans > 100 and refusals > 100 and plans + refusals == 2000
+        write_odd_files(inside, dice)
+        with pytest.raises((Planned, pmd.Refusal)) as raised:
+            command, call = pmd.parse_call(odd_argv(dice))
+            command.run(call)
+        endings[raised.type] += 1
+    assert endings[Planned] > 100
+    assert endings[pmd.Refusal] > 100

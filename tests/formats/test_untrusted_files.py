@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import pmd
 from support.sandbox import write
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("quick")
         ('{"formatVersion": 1, "wa', "damaged or foreign"),
         ({"wave": "bad", "lanes": [{"name": "a", "pid": 1}]}, "damaged or foreign"),
         ({"formatVersion": 1, "wave": "bad", "lanes": [{"name": "a"}]}, "a field is missing"),
-        ({"formatVersion": 3}, "needs a newer pmd"),
+        ({"formatVersion": pmd.FORMAT + 1}, "needs a newer pmd"),
     ],
 )
 def test_a_bad_manifest_is_named_and_hides_no_other_wave(box, content, message):

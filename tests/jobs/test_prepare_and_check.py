@@ -107,18 +107,23 @@ def test_a_check_that_cannot_run_or_dies_has_failed_and_none_runs_without_a_whol
     assert not (box.root / "checked").exists()
 
 
-def test_what_prepare_and_check_write_is_not_the_lanes_work_nor_its_continuations(repo):
+def test_what_only_prepare_changes_or_a_command_makes_is_not_the_lanes_work_nor_its_continuations(repo):
     ignore(repo, "*.out")
     commit(repo, {"lines.txt": LINES})
-    before = files(repo.project)
+    expected = files(repo.project)
     prepare = f"echo locked > deps.lock; touch prepare.out; echo x >> sub/two.txt; {substitute(1, 'prepare')}"
-    check = f"touch report.xml check.out; rm one.txt; {substitute(9, 'check')}"
+    check = f"touch report.xml check.out; rm -f one.txt; {substitute(9, 'check')}"
     flags = ["--worktree", "--prepare", prepare, "--check", check]
     output = work(repo, flags=flags, a=f"cp deps.lock seen; {substitute(5, 'lane')}").stdout
-    assert patched(repo) == ["lines.txt", "seen"] and ".out" not in output
+    assert patched(repo) == ["lines.txt", "one.txt", "seen"]
+    assert "sub/two.txt" in output and ".out" not in output
+
     carry_on(repo, "w/a", a="touch more")
     repo.run("apply", "more")
-    assert files(repo.project) == before | {"lines.txt": LINES.replace("5", "lane"), "seen": "locked\n", "more": ""}
+    # A file that the lane changed is whole, and the result is what passed the check.
+    expected["lines.txt"] = LINES.replace("1", "prepare").replace("5", "lane").replace("9", "check")
+    del expected["one.txt"]
+    assert files(repo.project) == expected | {"seen": "locked\n", "more": ""}
     repo.run("release", "w", "more")
     assert_nothing_is_left(repo)
 
@@ -145,14 +150,15 @@ def test_a_lane_that_failed_its_check_is_resumed_with_the_output_and_checked_aga
     assert_nothing_is_left(repo)
 
 
-def test_neither_a_projects_config_nor_a_continued_lane_supplies_a_command(quick):
+def test_neither_a_projects_config_nor_someone_elses_lane_supplies_a_command(quick):
     command = f"echo ran >> {quick.root}/ran"
     for key in ("prepare", "check"):
         config = quick.configure(**{key: command})
         assert key in quick.refused("dispatch", "w", "a=hello")
     config.unlink()
     work(quick, flags=["--prepare", command, "--check", command], a="true")
-    carry_on(quick, "w/a", a="true")
+    quick.edit_manifest(lambda manifest: manifest.update(signature="0" * 64))
+    assert "do not carry over" in carry_on(quick, "w/a", a="true").stderr
     assert (quick.root / "ran").read_text() == "ran\nran\n"
 
 
@@ -218,7 +224,7 @@ def test_a_supervisor_that_dies_in_a_step_gives_no_success_and_leaves_no_process
     kill_and_wait(supervisor)
     assert repo.ended()["outcome"] == "process_error"
     repo.run("collect", "w", code=1)
-    repo.run("apply", "w", "a")
+    repo.run("apply", "w", "a", "--no-check")
     assert files(repo.project).keys() & {"new", "litter"} == ({"new"} if step == "check" else set())
     assert not is_alive(pid)
     repo.run("release", "w", "--force")

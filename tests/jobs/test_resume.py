@@ -46,7 +46,7 @@ def test_the_suspect_lanes_or_those_named_become_one_wave_under_a_free_name(box)
         "c",
     ]
     box.run("wait", started["wave"])
-    assert "no suspect lane" in box.refused("resume", started["wave"])
+    assert "no lane of w-2 is unfinished" in box.refused("resume", started["wave"])
     named = box.json("resume", "w", "a", "--wait")
     assert [(each["name"], each["text"]) for each in named["lanes"]] == [("a", "the answer")]
     assert len({"w", started["wave"], named["wave"]}) == 3
@@ -172,7 +172,7 @@ def test_the_pi_that_a_wave_names_is_used_again_only_if_this_user_chose_it(box):
     chosen, other = (box.program(name, f"echo {name} >>ran; exit 1") for name in ("chosen", "other"))
     box.run("dispatch", "w", "a=Go", "--pi-bin", chosen, "--wait", code=1)
     box.run("resume", "w", "--wait", code=1)
-    box.edit_manifest(lambda manifest: manifest.update(piBin=str(other)))
+    box.edit_manifest(lambda manifest: manifest.update(piBin=str(other)), wave="w-2")
     box.run("resume", "w", "--wait")
     assert (box.project / "ran").read_text() == "chosen\nchosen\n"
 

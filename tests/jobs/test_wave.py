@@ -47,6 +47,7 @@ def test_the_json_of_each_command_has_the_documented_fields(quick):
     assert lane.pop("lastEventAgeSec") >= 0 and lane.pop("usage")["input"] == 800
     assert lane == {
         "name": "a",
+        "title": "Do task #1#",
         "pid": started["lanes"][0]["pid"],
         "state": "settled",
         "outcome": "completed",
@@ -123,7 +124,7 @@ def test_a_waves_files_are_private_and_invisible_to_git(repo):
 def test_the_manifest_has_a_version_the_settings_and_the_owner(quick):
     quick.dispatch(flags=["--deadline", "77"], env={"PI_SESSION_ID": "s-1"})
     manifest = json.loads((quick.work / "w-manifest.json").read_text())
-    assert manifest["formatVersion"] == 2
+    assert manifest["formatVersion"] == 3
     assert set(manifest["owner"]) == {"sessionId", "pid", "host", "startedAt", "machine", "pidSpace"}
     assert manifest["owner"]["sessionId"] == "s-1"
     [lane] = manifest["lanes"]

@@ -42,7 +42,7 @@ def test_lanes_take_turns_in_order_in_a_sliding_window_after_the_dispatcher_has_
     dispatch(box, scripts, "--jobs", 2)
     until(lambda: scripts[0].requests and scripts[1].requests and len(booted(box)) == 4)
     waiting = box.json("status", "w")["lanes"][2:]
-    assert all(lane["state"] == "starting" and "turn" in lane["activity"] for lane in waiting), waiting
+    assert all(lane["state"] == "starting" and "slot" in lane["activity"] for lane in waiting), waiting
     assert waiting[-1]["pid"] is None
     for index in (2, 3, 4):  # a holds its turn throughout
         assert not any(each.requests for each in scripts[index:])
@@ -115,12 +115,15 @@ def test_waiting_for_a_turn_is_not_on_the_deadline(box):
 
 
 def test_a_spent_budget_ends_working_lanes_after_their_turn_and_starts_no_more(each_pi):
-    box, go = each_pi, threading.Event()
+    box = each_pi
+    slow_has_asked = threading.Event()
+    go = threading.Event()
     slow = box.model.script(call("ls", {}, "Slow so far.", before=go))
-    busy = box.model.script(call("ls", {}, "Busy so far."))
+    busy = box.model.script(call("ls", {}, "Busy so far.", before=slow_has_asked))
     waiting = [box.model.script(say("never")) for _ in "cde"]
     dispatch(box, [slow, busy, *waiting], "--jobs", 2, "--budget", 2.5 * REPLY_COST)
     until(lambda: slow.requests)
+    slow_has_asked.set()
     box.run("wait", "w", "b", code=1)
     go.set()
     assert outcomes(box) == ["cost_limit"] * 5

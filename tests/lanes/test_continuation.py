@@ -11,7 +11,7 @@ from support.sandbox import until, write
 CONTINUE = "Continue the task from where you stopped."
 
 
-def test_a_checkpoints_command_works_when_pasted_in_another_folder(each_pi):
+def test_a_checkpoints_command_works_when_pasted_in_a_subfolder(each_pi):
     box = each_pi
     home = write(box.project / "it's here/fact.txt", "the fact is 42").parent
     flags = ["--tools", "read,bash", "--max-turns", "2", "--cwd", home, "--model", "scripted/two"]
@@ -20,7 +20,7 @@ def test_a_checkpoints_command_works_when_pasted_in_another_folder(each_pi):
     session = (box.work / "w-a.session.jsonl").read_bytes()
 
     sequel = box.model.script(bash("pwd"), say("Finished."), brief=CONTINUE)
-    assert "Finished." in box.shell(command, cwd=box.root).stdout
+    assert "Finished." in box.shell(command, cwd=home).stdout
     assert all(text in sequel.transcript() for text in ("the fact is 42", "Read it.", f"{home}\n"))
     assert sequel.requests[0]["model"] == "two"
     assert (box.work / "w-a.session.jsonl").read_bytes() == session

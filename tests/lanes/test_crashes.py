@@ -149,7 +149,7 @@ def test_a_supervisor_killed_during_the_boot_leaves_no_pi(box):
 
 
 def test_a_dispatcher_that_stalls_does_not_hold_its_lanes(box):
-    box.patch_pmd("import os, signal; pmd.Request.answer = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)")
+    box.patch_pmd("import os, signal; pmd.answer = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)")
     script = box.model.script(silence())
     dispatcher = box.start("dispatch", "w", f"a={script.brief}")
     until(lambda: script.requests)

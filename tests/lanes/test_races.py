@@ -67,8 +67,8 @@ def test_a_wait_whose_wave_is_released_reports_no_false_state(box):
     script = box.dispatch(silence())
     until(lambda: script.requests)
     box.patch_pmd(
-        "import subprocess; wait = pmd.Request.wait\n"
+        "import subprocess; wait = pmd.wait_for\n"
         "release = lambda: subprocess.run('pmd kill w; pmd release w --force', shell=True)\n"
-        "pmd.Request.wait = lambda *args, **options: (release(), wait(*args, **options))"
+        "pmd.wait_for = lambda *args, **options: (release(), wait(*args, **options))"
     )
     assert "no such wave" in box.refused("wait", "w")

@@ -112,15 +112,16 @@ def test_the_resume_that_is_printed_for_an_unpriced_model_works(box):
 
 
 @pytest.mark.parametrize("flags", [[], pytest.param(["--model", "plugged/one"], marks=pytest.mark.slow)])
-def test_no_extensions_is_named_when_the_provider_is_an_extension(box, flags):
+def test_no_extensions_is_named_when_the_provider_is_an_extension_and_the_printed_resume_works(box, flags):
     model = {"id": "one", "name": "one", "input": ["text"], "cost": PRICES, "contextWindow": 99_000, "maxTokens": 999}
     provider = {"baseUrl": box.model.url, "api": "openai-completions", "apiKey": "unused", "models": [model]}
     box.extension(f'pi.registerProvider("plugged", {json.dumps(provider)});')
     box.settings(defaultProvider="plugged")
     box.dispatch(flags=["--no-extensions", *flags])
     assert "--no-extensions" in box.ended()["error"]
-    assert printed_resumes(box.run("collect", "w", "--print", code=1).stdout) == []
-    box.dispatch(wave="again", flags=[*flags, *WAIT])
+    commands = printed_resumes(box.run("collect", "w", "--print", code=1).stdout)
+    assert all("--extensions" in command for command in commands)
+    assert "the answer" in box.shell(commands[-1]).stdout
 
 
 def test_doctor_finds_that_pi_has_no_usable_model(each_pi):

@@ -79,13 +79,20 @@ def test_lanes_merge_beside_the_users_edits_and_the_index_and_head_stay_as_they_
     assert files(repo.project) == merged and "Apply: " not in repo.run("collect", "w").stdout
 
 
-def test_what_was_applied_is_recorded_so_later_edits_are_neither_undone_nor_held_against_release(repo):
+def test_later_edits_are_never_undone_and_only_work_that_is_missing_is_held_against_release(repo):
     work(repo, a=substitute(1, "a") + "; touch new")
     repo.run("apply", "w")
-    (repo.project / "new").unlink()
-    write(repo.project / "lines.txt", lines(reworded=1))
+    reworded = START | {"lines.txt": lines(reworded=1)}
+    write(repo.project / "lines.txt", reworded["lines.txt"])
     repo.run("apply", "w")
-    assert files(repo.project) == START | {"lines.txt": lines(reworded=1)}
+    assert files(repo.project) == reworded | {"new": ""}
+
+    (repo.project / "new").unlink()
+    assert "undone" in repo.run("apply", "w", code=1).stdout
+    assert files(repo.project) == reworded
+    assert "unapplied" in repo.refused("release", "w")
+
+    (repo.project / "new").touch()
     repo.run("release", "w")
     assert_nothing_is_left(repo)
 
@@ -105,7 +112,7 @@ def test_a_lane_that_conflicts_changes_nothing_until_markers_are_allowed(repo):
     assert sorted(marked) == ["lines.txt", "new", "sub/two.txt"] and gits_state(repo) == before
     repo.run("apply", "w", "--allow-conflicts")
     assert files(repo.project) == marked
-    write(repo.project / "lines.txt", lines(resolved=1))
+    write(repo.project / "lines.txt", lines(resolved=1, c=9))
     repo.run("release", "w")
 
 
@@ -123,7 +130,8 @@ def test_only_completed_lanes_are_applied_unless_others_are_named_and_in_the_ord
     assert "bad" in repo.run("apply", "w", code=3).stdout
     repo.run("apply", "w", "slow", code=3)
     assert files(repo.project) == START | {"lines.txt": lines(b=1)}
-    repo.run("apply", "w", "bad")
+    assert apply(repo, "w", "bad", code=1) == {"bad": (False, [])}
+    repo.run("apply", "w", "bad", "--no-check")
     assert (repo.project / "bad").exists() and "nobody" in repo.refused("apply", "w", "nobody")
 
 
@@ -283,12 +291,17 @@ def test_untracked_and_ignored_files_are_never_overwritten(repo):
     repo.run("apply", "w", "untracked")
 
 
-def test_a_file_that_the_user_has_since_untracked_and_ignored_is_not_deleted(repo):
+def test_a_file_that_the_user_has_since_untracked_and_ignored_is_deleted_only_if_it_is_unchanged(repo):
     work(repo, a="rm one.txt")
     repo.git("rm", "-q", "--cached", "one.txt")
     ignore(repo, "one.txt")
-    repo.run("apply", "w", code=None)
-    assert (repo.project / "one.txt").exists()
+    edited = write(repo.project / "one.txt", "mine\n")
+    assert apply(repo, "w", code=1) == {"a": (False, ["one.txt"])}
+    assert edited.read_text() == "mine\n"
+
+    write(edited, "one\n")
+    repo.run("apply", "w")
+    assert not edited.exists()
 
 
 def test_a_folder_that_cannot_be_written_leaves_every_file_as_it_was(repo):
@@ -418,7 +431,7 @@ def test_the_caller_is_told_of_overlaps_of_empty_lanes_and_of_work_that_release_
     commands = {"a": "echo a >> one.txt", "b": "echo b >> one.txt", "idle": "true", "bad": "touch broken"}
     report = work(repo, flags=flags, options={"code": 1}, **commands).stdout
     assert "Several lanes change one.txt" in report and "a: completed · check passed" in report
-    assert "idle: nothing to merge" in repo.run("apply", "w", "idle").stdout
+    assert "idle: it changed nothing" in repo.run("apply", "w", "idle").stdout
     assert "bad: left out, as it is check_failed; release drops" in repo.run("apply", "w", "--json", code=1).stderr
 
 

@@ -49,6 +49,24 @@ def test_patches_hold_edits_new_and_binary_files_and_commits_and_git_apply_count
     assert_nothing_is_left(repo)
 
 
+def test_a_patch_names_a_large_file_by_its_id_and_git_apply_still_takes_it(repo):
+    commit(repo, {"shrunk.txt": "old line\n" * 200, "gone.txt": "gone line\n" * 200})
+    repo.patch_pmd("pmd.LARGEST_IN_PATCH = 1000")
+    large = "yes text | head -c 2000 > large.txt; head -c 2000 /dev/urandom > large.bin"
+    small = "printf '\\0\\377' > small.bin; echo more >> one.txt"
+    output = work(repo, a=f"{large}; {small}; echo short > shrunk.txt; rm gone.txt").stdout
+    assert "names gone.txt, large.bin, large.txt, shrunk.txt by id only" in output
+
+    text = patch(repo).read_text()
+    assert repo.git("hash-object", worktree(repo) / "large.bin").strip() in text
+    assert text.count("GIT binary patch") == 1
+    assert "+more" in text
+    assert not any(content in text for content in ("+text", "old line", "gone line"))
+
+    repo.git("apply", patch(repo))
+    assert files(repo.project) == files(worktree(repo))
+
+
 def test_a_link_to_dependencies_is_no_part_of_a_result(repo):
     ignore(repo, "node_modules/")
     commit(repo, {"src.js": LINES})
@@ -121,7 +139,7 @@ def test_a_slow_seal_blocks_neither_status_nor_wait_and_a_kill_does_not_lose_it(
     gate = slow_filter(repo, "clean").shut()
     repo.run("dispatch", "w", *lanes(repo, a="echo x > new.slow"), "--worktree")
     gate.reached()
-    assert repo.lane()["state"] == "running" and "seal" in repo.lane()["activity"]
+    assert repo.lane()["state"] == "running" and "committing" in repo.lane()["activity"]
     repo.run("wait", "w", "--wait-sec", "1", code=3)
     repo.run("collect", "w", code=3)
     kill = repo.start("kill", "w")

@@ -72,10 +72,11 @@ def test_a_lane_starts_from_uncommitted_edits_in_the_callers_subfolder(repo):
     repo.git("add", "staged.txt")
     before = repo.git("status", "--porcelain")
     result = work(repo, options=here, a="cat ../*.txt > seen; echo lane >> ../one.txt")
-    assert all(name in result.stderr for name in ("loose.txt", "node_modules", "local.db"))
+    assert all(name in result.stderr for name in ("node_modules", "local.db"))
+    assert "loose.txt" not in result.stderr
     assert repo.git("status", "--porcelain") == before
     run_printed_apply(repo, result.stdout, **here)
-    assert (repo.project / "sub/seen").read_text() == "edited\nstaged\n"
+    assert (repo.project / "sub/seen").read_text() == "untracked\nedited\nstaged\n"
     assert (repo.project / "one.txt").read_text() == "edited\nlane\n"
     repo.run("release", "w", **here)
     assert_nothing_is_left(repo)
@@ -109,15 +110,15 @@ def test_ignored_files_that_worktreeinclude_matches_are_copied_and_are_no_work(r
     ignore(repo, ".env*", "data/", "*.key")
     commit(repo, {".worktreeinclude": "# for lanes\n.env*\n!.env.prod\n/data/\nloose.txt\n"})
     wanted = {".env": "A=1\n", "sub/.env": "B=2\n", "data/deep/é x.csv": "1,2\n"}
-    unwanted = {".env.prod": "live\n", "id.key": "secret\n", "loose.txt": "not ignored\n"}
-    put(repo.project, wanted | unwanted)
+    unwanted = {".env.prod": "live\n", "id.key": "secret\n"}
+    put(repo.project, wanted | unwanted | {"loose.txt": "not ignored, so in the snapshot\n"})
     (repo.project / ".env").chmod(0o600)
-    result = work(repo, a="echo x > new", b="echo C=3 >> .env")
+    result = work(repo, a="echo x > new; echo more >> loose.txt", b="echo C=3 >> .env")
     got = files(worktree(repo))
     assert wanted.items() <= got.items() and not unwanted.keys() & got.keys()
     assert (worktree(repo) / ".env").stat().st_mode & 0o777 == 0o600
     assert all(name in result.stderr for name in unwanted) and "data/" not in result.stderr
-    assert patched(repo) == ["new"] and patched(repo, name="b") == []
+    assert patched(repo) == ["loose.txt", "new"] and patched(repo, name="b") == []
 
     repo.run("apply", "w")
     assert (repo.project / ".env").read_text() == "A=1\n"
@@ -289,6 +290,7 @@ def test_many_dispatches_at_once_all_get_their_worktrees(repo):
 def test_nothing_in_a_lanes_environment_points_into_the_checkout(real_repo):
     project, alias = real_repo.project, real_repo.root / "alias"
     alias.symlink_to(project)
+    write(project / ".venv/pyvenv.cfg", "")
     write(project / ".venv/bin/tool", "#!/bin/sh\n").chmod(0o755)
     env = {
         "VIRTUAL_ENV": f"{project}/.venv",
@@ -431,7 +433,9 @@ def test_nested_repositories_and_files_in_a_submodules_folder_are_named_and_need
     (repo.project / "dep").mkdir()
     nested = f"git init -q fresh; echo x > fresh/x; git init -q made; cd made; touch x; git add x; {COMMIT}"
     output = work(repo, a=f"touch other; echo x > dep/fix.c; {nested}").stdout
-    run_printed_apply(repo, output)
+    assert "pmd apply w a" in repo.run("apply", "w", code=1).stdout
+    assert files(repo.project) == START
+    repo.run("apply", "w", "a")
     assert files(repo.project) == START | {"other": ""}
     for text in (output, repo.refused("release", "w")):
         assert all(name in text for name in ("dep/", "fresh/", "made/"))
