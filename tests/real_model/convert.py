@@ -69,15 +69,17 @@ def add_tokenizer(writer, config, tokenizer):
 
 def add_tensors(writer, config, path, layers):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
-    for hub_name, values in read_tensors(path):
+    for hub_name, stored in read_tensors(path):
         name = names.get_name(hub_name, try_suffixes=[".weight"])
         if name is None:  # of a layer that is left out
             continue
 
         if ".attn_q." in name:
-            values = interleave(values, config["num_attention_heads"])
-        if ".attn_k." in name:
-            values = interleave(values, config["num_key_value_heads"])
+            values = interleave(stored, config["num_attention_heads"])
+        elif ".attn_k." in name:
+            values = interleave(stored, config["num_key_value_heads"])
+        else:
+            values = stored
 
         if values.ndim == 1:
             writer.add_tensor(name, values)
