@@ -48,6 +48,13 @@ def test_a_wave_runs_from_dispatch_to_release(mac):
     assert mac.files() == []
 
 
+def test_a_python_without_poll_can_delegate(mac):
+    mac.patch_pmd("import select; vars(select).pop('poll', None)")  # as Apple's own
+    script = mac.model.script(say("the answer", delay=0.3))
+    report = mac.run("delegate", "mechanic", script.brief, "--tools", "", "--model", "scripted/one").stdout
+    assert "the answer" in report
+
+
 @pytest.mark.slow
 def test_lanes_take_turns_in_order(mac):
     scripts = [mac.model.script(say("done", delay=0.3)) for _ in range(4)]
