@@ -412,11 +412,12 @@ class Record(NamedTuple):
 
     # Its worktree.
     start: str = ""  # the commit that the lane sees as PMD_BASE
+    carries_work: bool = False  # of its source
     changed_under_it: Sequence[str] = ()  # since its source ended
     conflicts: Sequence[str] = ()  # files that pmd left with conflict markers
     unsealed: Step | None = None  # the step that may have written there since the last seal
     prepared: Sequence[str] = ()  # tracked files that only --prepare changed
-    touched: Sequence[str] = ()  # files that a failing check changed
+    prepare_failure: str = ""  # the end of its output, where the lane goes on all the same
     moved: bool = False  # the lane moved to another commit
     strays: Sequence[str] = ()  # work that no result can hold
     partial: bool = False  # the result is incomplete without some of those
@@ -1831,10 +1832,10 @@ RECORD_RULES = {
     "successor": NAME,
     "check": TEXT,
     **dict.fromkeys(("step_at", "started_at", "ended_at"), MOMENT),
-    **dict.fromkeys(("lstart", "fault", "output", "check_signature"), STRING),
+    **dict.fromkeys(("lstart", "fault", "output", "prepare_failure", "check_signature"), STRING),
     **dict.fromkeys(("rejection_detail", "rejected_on", "successor_id"), STRING),
-    **dict.fromkeys(("changed_under_it", "conflicts", "prepared", "touched", "strays", "passed_on"), NAMES),
-    **dict.fromkeys(("checked", "orphaned", "moved", "partial"), SWITCH),
+    **dict.fromkeys(("changed_under_it", "conflicts", "prepared", "strays", "passed_on"), NAMES),
+    **dict.fromkeys(("checked", "orphaned", "carries_work", "moved", "partial"), SWITCH),
     **dict.fromkeys(("rechecked", "passed_over", "undone", "continued"), SWITCH),
 }
 
@@ -3139,8 +3140,13 @@ def next_steps(wave: Wave, results: Sequence[Collected]) -> Iterator[str]:
     ready = {}
     for result in current:
         is_finished = not result.status.alive and not result.status.unfinished
-        if is_finished and result.change and not result.change.delivered:
-            ready[result.status.lane.name] = result.change.files
+        if not is_finished or not result.change or result.change.delivered:
+            continue
+        name = result.status.lane.name
+        if result.status.record.partial:
+            yield f"To apply the part of {name} that can be merged: {wave.command('apply', name)}"
+        else:
+            ready[name] = result.change.files
     contested = [name for name, lanes in Counter(chain(*ready.values())).items() if lanes > 1]
     if contested:
         yield f"Several lanes change {listing(contested, 3)}; to take only one, name it after the wave."
@@ -3414,6 +3420,17 @@ def replace(path: str, text: str, draft: str | None = None) -> None:
     create(draft, [os.fsencode(text)])
     with refusing(f"write {path}"):
         os.replace(draft, path)
+
+
+def move(source: str, target: str) -> None:
+    """Rename a file, to a name that is free or is an empty folder's."""
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    if os.path.isdir(target) and not os.path.islink(target):
+        for folder, _, _ in os.walk(target, topdown=False):
+            os.rmdir(folder)
+    if os.path.lexists(target):
+        raise FileExistsError(target)
+    os.rename(source, target)
 
 
 def list_folder(folder: str) -> list[str]:
@@ -4460,16 +4477,10 @@ class Git(NamedTuple):
 
     def add_new(self, names: Collection[str]) -> None:
         """Add files to the index. A server that is still running may delete some of them meanwhile."""
-        while True:
-            try:
-                self.update_index(names, "--add", "--replace")
-            except GitError:
-                remaining = [name for name in names if os.path.lexists(f"{self.folder}/{name}")]
-                if len(remaining) == len(names):
-                    raise
-                names = remaining
-            else:
-                return
+        for _ in range(5):  # git passes over a file that is missing, but not one that goes while it reads
+            with suppress(GitError):
+                return self.update_index(names, "--add", "--remove", "--replace")
+        return self.update_index(names, "--add", "--remove", "--replace")
 
     def ignored(self, names: Collection[str]) -> set[str]:
         if not names:
@@ -4636,6 +4647,7 @@ LARGEST_UNTRACKED_FILE = 10 * 2**20
 LARGEST_UNTRACKED_FOLDER = 1000  # files
 PI_INSTALLS = ("--exclude=**/.pi/npm/.gitignore", "--exclude=**/.pi/git/.gitignore")  # which ignore all but themselves
 VENV_TAG = "pyvenv.cfg"
+JOURNAL = "pmd-journal"  # in the user's .git, where a clone cannot supply one, while `apply` swaps files
 
 
 class Snapshot(NamedTuple):
@@ -4717,9 +4729,21 @@ def reason_to_leave_out(path: str) -> str | None:
     return None
 
 
+def require_no_swap(repo: str, journal: str) -> None:
+    """A checkout in which `apply` has swapped only some files must not be believed."""
+    if not os.path.lexists(journal):
+        return
+    with locked_repository(repo):
+        if os.path.lexists(journal):
+            raise Refusal(f"an apply in {repo} was cut off halfway; run that apply again, which first undoes it")
+
+
 def take_snapshot(repo: str, work_dir: str) -> Snapshot:
     """The user's index and branch stay as they are."""
-    with Git.of(repo).scratch(Git.of(repo).path_of("index")) as git:
+    index_file = Git.of(repo).path_of("index")
+    require_no_swap(repo, f"{os.path.dirname(index_file)}/{JOURNAL}")
+
+    with Git.of(repo).scratch(index_file) as git:
         index = git.read_index()
         git.add_tracked(index)
 
@@ -4912,21 +4936,29 @@ class LaneRepository:
         return [entry[3:] for entry in self.git.names("status", "--porcelain", "--no-renames", "--untracked-files=all")]
 
 
-def check_out_submodules(folder: str, source: str, submodules: Mapping[str, str]) -> None:
-    """Bring each submodule to its commit, from the user's copy of it. One that the user lacks stays empty."""
-    for name, commit in submodules.items():
-        if not os.path.lexists(f"{source}/{name}/.git"):
+def check_out_submodules(folder: str, source: str, before: Mapping[str, str], after: Mapping[str, str]) -> None:
+    """Bring each submodule to its commit, from the user's copy of it.
+
+    One that the user lacks stays empty. One in which the lane has worked stays as it is, and so is named later.
+    """
+    for name, commit in after.items():
+        if commit == before.get(name) or not os.path.lexists(f"{source}/{name}/.git"):
             continue
 
         repository = LaneRepository(f"{folder}/{name}", f"{source}/{name}")
-        is_new = not repository.exists()
-        if is_new:
+        git = repository.git
+        if not repository.exists():
+            inner_before = {}
             repository.create("pmd", commit)
-        repository.configure(commit, may_push=True)
-        if is_new:
-            repository.git.run("read-tree", "--reset", "-u", commit)
-        repository.git.run("checkout", "--quiet", "--detach", commit)
-        check_out_submodules(repository.path, f"{source}/{name}", repository.git.read_index().submodules)
+            repository.configure(commit, may_push=True)
+            git.run("read-tree", "--reset", "-u", commit)
+        elif git.run("rev-parse", "HEAD") == before.get(name):
+            inner_before = git.read_index().submodules
+        else:
+            continue
+
+        git.attempt("checkout", "--quiet", "--detach", commit)  # this fails if it would overwrite the lane's edits
+        check_out_submodules(repository.path, f"{source}/{name}", inner_before, git.read_index().submodules)
 
 
 class Inventory(NamedTuple):
@@ -4974,6 +5006,7 @@ class Sorter:
     def __init__(self, worktree: Worktree, names: Sequence[str], in_submodules: set[str], meant: set[str]) -> None:
         self.worktree = worktree
         self.inventory = worktree.read_inventory()
+        self.strays = set(self.inventory.strays)
         self.in_submodules = in_submodules
         self.meant = meant  # the lane chose to make these, so ignore rules do not hide them
         self.venvs = tagged_folders(names, VENV_TAG)
@@ -4998,7 +5031,7 @@ class Sorter:
         return self.kind_of_new(name)
 
     def kind_of_private(self, name: str) -> Kind:
-        if self.is_cache(name) and name not in self.meant:
+        if self.is_cache(name) and name not in self.meant and name not in self.strays:
             return Kind.WORTHLESS
         is_unchanged = self.inventory.private[name] == stamp(f"{self.worktree.path}/{name}", by_content=False)
         return Kind.WORTHLESS if is_unchanged else Kind.IGNORED
@@ -5164,6 +5197,8 @@ class Worktree:
         kinds |= dict.fromkeys(lost_submodules, Kind.UNMERGEABLE)
 
         strays = sorted(name for name, kind in kinds.items() if kind in (Kind.IGNORED, Kind.UNMERGEABLE))
+        if strays != sorter.inventory.strays:  # or `overlook` would take them for a command's
+            self.write_inventory(sorter.inventory._replace(strays=strays))
         return Survey(tree, strays, Kind.UNMERGEABLE in kinds.values())
 
     def record_tree(self, seen: str, index: Index, new: Sequence[str]) -> tuple[str, list[str]]:
@@ -5188,17 +5223,21 @@ class Worktree:
         in_lost = [name for name in changes if folder_among(name, lost)]
         return self.git.take(tree, seen, [*submodules, *links, *in_lost]), lost
 
+    def tracked_tree(self, seen: str) -> str:
+        """The files of the tree that pmd last saw here, as they now stand."""
+        self.git.run("read-tree", "--reset", seen)
+        return self.record_tree(seen, self.git.read_index(), [])[0]
+
     def overlook(self, seen: str, copied: Collection[str] = ()) -> str:
         """Enter each new file as nobody's work, and give a tree of the tracked ones as they stand."""
         index, sorter, names = self.sort_others(seen, ())
         earlier = sorter.inventory
         inventory = Inventory({}, {}, earlier.strays)
-        strays = set(earlier.strays)
 
         for name in names:
             path = f"{self.path}/{name}"
             is_private = name in earlier.private or name in copied or sorter.is_hidden(name)
-            if name in strays:
+            if name in sorter.strays:
                 if name in earlier.private:
                     inventory.private[name] = earlier.private[name]
             elif not is_private:
@@ -5216,12 +5255,21 @@ class Worktree:
         self.git.run("read-tree", "--reset", "-u", tree)
         os.makedirs(self.lane.cwd, exist_ok=True)  # it may hold no tracked file
 
-        if seen:
-            changes = self.git.changes(seen, tree).items()
-            submodules = {name: change.new_id for name, change in changes if change.new_mode == SUBMODULE_MODE}
-        else:
-            submodules = self.git.read_index().submodules
-        check_out_submodules(self.path, self.repo, submodules)
+        if not seen:
+            check_out_submodules(self.path, self.repo, {}, self.git.read_index().submodules)
+            return
+
+        changes = self.git.changes(seen, tree).items()
+        before = {name: change.old_id for name, change in changes if change.old_mode == SUBMODULE_MODE}
+        after = {name: change.new_id for name, change in changes if change.new_mode == SUBMODULE_MODE}
+        check_out_submodules(self.path, self.repo, before, after)
+
+    def restore(self, seen: str, tree: str, names: Iterable[str]) -> str:
+        """Put these files back as a tree has them, since --prepare must not undo work. Gives the folder's tree."""
+        restored = self.git.take(seen, tree, names)
+        if restored != seen:
+            self.bring(seen, restored)
+        return restored
 
     def reveal(self, names: Iterable[str]) -> None:
         """Write those of these files that a sparse checkout's patterns have kept off the disk."""
@@ -5229,8 +5277,8 @@ class Worktree:
         if missing:
             self.git.run("checkout-index", "--ignore-skip-worktree-bits", "-z", "--stdin", feed=nul_ended(missing))
 
-    def attach(self, start: str, anew: bool = False) -> None:
-        """Give the folder a repository whose HEAD is `start`. One that already began there keeps its commits."""
+    def attach(self, start: str, head: str, anew: bool = False) -> None:
+        """Give the folder a repository at `head`: the start, or a commit on it. One with this start stays as it is."""
         repository = self.repository
         beginning = f"{start} {self.repo}"
         if os.path.isfile(f"{self.path}/.git"):  # format 1 had linked worktrees
@@ -5240,11 +5288,11 @@ class Worktree:
 
         is_new = not repository.exists()
         if is_new:
-            repository.create(self.lane.mark, start)
+            repository.create(self.lane.mark, head)
         is_draft = Git.of(self.repo).describe(start, "%an %s") == f"pmd {SNAPSHOT_SUBJECT}"
         repository.configure(start, may_push=not is_draft)
         if not is_new:
-            repository.reset_to(start)
+            repository.reset_to(head)
 
         shutil.copy2(self.index_file, f"{self.path}/.git/index")
         repository.write("pmd-start", beginning)
@@ -5272,19 +5320,34 @@ class Worktree:
     # ---- Lending it to `apply`, for a check of the merged files
 
     def lend(self, seen: str, ours: str, tree: str) -> None:
-        """The lane's own repository is put aside. That also shows the loan, should the borrower die."""
+        """The lane's repository is put aside, which also shows the loan should the borrower die. So are its strays."""
         os.rename(f"{self.path}/.git", self.own_git_aside)
         os.mkdir(f"{self.path}/.git")
         with suppress(FileNotFoundError):  # its submodules may point there
             os.rename(f"{self.own_git_aside}/modules", f"{self.path}/.git/modules")
+
+        inventory = self.read_inventory()
+        for name in inventory.strays:
+            if name not in inventory.private:
+                move(f"{self.path}/{name}".rstrip("/"), self.stray_aside(name))
         self.bring(seen, tree)
-        self.attach(ours)
+        self.attach(ours, ours)
+
+    def stray_aside(self, name: str) -> str:
+        return f"{self.own_git_aside}/pmd-strays/{name}".rstrip("/")
 
     def take_back(self, seen: str) -> None:
         if not os.path.isdir(self.own_git_aside):
             return
         lent = self.overlook(self.git.run("write-tree"))
         self.bring(lent, seen)
+        for name in self.read_inventory().strays:
+            if os.path.lexists(self.stray_aside(name)):
+                path = f"{self.path}/{name}".rstrip("/")
+                shutil.rmtree(path, ignore_errors=True)  # the check may have made it anew, as a folder or as a file
+                remove(path)
+                move(self.stray_aside(name), path)
+
         with suppress(FileNotFoundError):
             os.rename(f"{self.path}/.git/modules", f"{self.own_git_aside}/modules")
         remove_folder(f"{self.path}/.git")
@@ -5356,12 +5419,21 @@ class Part(Word):
     RESULT = "result"  # its parent is the start
     SEEN = "seen"  # the worktree's files as pmd last saw them
     CARRIED = "carried"  # only for a continuation. Its tree is Work.bare, and its parents are Work.carried.
-    LANDED = "landed"  # only once it has been applied. Its parent is Work.landed, and its tree Work.landed_base.
+    LANDED = "landed"  # only once it has been applied. It holds a `Landed`: the base as its tree, the rest as parents.
     OLD_BASE = "base"  # only before format 3
 
 
 def ref_name(mark: str, part: Part) -> str:
     return f"refs/pmd/{mark}/{part}"
+
+
+class Landed(NamedTuple):
+    """How `apply` landed a lane's work."""
+
+    base: str  # the tree that the merge took for its base
+    result: str
+    before: str | None = None  # commits with the files that this changed in the checkout; not before format 3
+    after: str | None = None
 
 
 class Work(NamedTuple):
@@ -5374,8 +5446,7 @@ class Work(NamedTuple):
     seen: str | None = None
     carried: tuple[str, ...] = ()  # the results of the lanes that it continues, newest first
     bare: str | None = None  # the start's tree, less any work of those lanes
-    landed: str | None = None  # the result as `apply` landed it
-    landed_base: str | None = None  # the base of that merge
+    landed: Landed | None = None
     is_released: bool = False  # its wave is gone, but it still speaks for work that it carried
 
 
@@ -5400,7 +5471,7 @@ def work_from(mark: str, parts: Mapping[str, Ref]) -> Work | None:
     if carried := parts.get(Part.CARRIED):
         work = work._replace(carried=carried.parents, bare=carried.tree)
     if landed := parts.get(Part.LANDED):
-        work = work._replace(landed=landed.parents[0], landed_base=landed.tree)
+        work = work._replace(landed=Landed(landed.tree, *landed.parents[:3]))
     return work
 
 
@@ -5409,6 +5480,14 @@ def find_work(lane: Lane) -> Work | None:
     parts = read_parts(Git.of(lane.site.repo), f"refs/pmd/{lane.mark}")
     work = work_from(lane.mark, parts[lane.mark])
     return None if work and work.is_released else work
+
+
+def has_landed(lane: Lane) -> bool:
+    try:
+        work = find_work(lane) if lane.site else None
+    except GitError:  # its repository is gone
+        return False
+    return bool(work and work.landed)
 
 
 def read_work(lane: Lane) -> Work:
@@ -5460,9 +5539,22 @@ class History(NamedTuple):
     message: str | None = None  # of its commits
     foundation: str | None = None  # the tree that it built on, if it moved away from its start
     brought_along: str | None = None  # that tree with the start's changes, if it only rebased
+    only_reset: bool = False  # the reflog does not say whether a reset changed the files
 
 
 MOVE = re.compile(r"checkout:|reset:|.*\(start\): checkout")  # in the reflog; the last is a rebase
+
+
+def read_arrivals(repository: LaneRepository, start: str) -> dict[str, str]:
+    """For each commit that HEAD has been at: the reflog's words for how it came there first, or by a later merge."""
+    arrivals = {start: ""}
+    for line in read_text(f"{repository.folder}/logs/HEAD").split("\n")[:-1]:
+        facts, _, action = line.partition("\t")
+        old, new, *_ = facts.split()
+        arrivals.setdefault(old, "")
+        if new not in arrivals or action.startswith("merge "):
+            arrivals[new] = action
+    return arrivals
 
 
 def read_history(repository: LaneRepository, start: str) -> History:
@@ -5471,11 +5563,8 @@ def read_history(repository: LaneRepository, start: str) -> History:
     if not repository.exists():
         return History()
 
-    first_actions: dict[str, str] = {start: ""}
-    for line in read_text(f"{repository.folder}/logs/HEAD").split("\n")[:-1]:
-        facts, _, action = line.partition("\t")
-        first_actions.setdefault(facts.split()[1], action)
-    moves = {commit: action for commit, action in first_actions.items() if MOVE.match(action)}
+    arrivals = read_arrivals(repository, start)
+    moves = {commit: action for commit, action in arrivals.items() if MOVE.match(action)}
 
     head = git.ask("rev-parse", "--quiet", "--verify", "HEAD")
     if head == start:
@@ -5487,7 +5576,7 @@ def read_history(repository: LaneRepository, start: str) -> History:
     own = line_of_commits[: line_of_commits.index(base)] if base in line_of_commits else line_of_commits
     message = own_message(git, own)
 
-    only_amended = not moves and any("(amend)" in action for action in first_actions.values())
+    only_amended = not moves and any("(amend)" in action for action in arrivals.values())
     if base == start or only_amended:
         return History(message)
     if not base:  # a branch with no history
@@ -5495,7 +5584,7 @@ def read_history(repository: LaneRepository, start: str) -> History:
 
     foundation = copy_tree(repository, base)
     if not moves or not all("(start)" in action for action in moves.values()):
-        return History(message, foundation)
+        return History(message, foundation, only_reset=all(action.startswith("reset:") for action in moves.values()))
     trees = [tree_of(repository.users, shared or start), foundation, tree_of(repository.users, start)]
     return History(message, foundation, merge(repository.users, *trees).tree)
 
@@ -5513,6 +5602,19 @@ def copy_tree(repository: LaneRepository, commit: str) -> str:
         prefix = f"{repository.source_folders[1]}/objects/pack/pack"
         repository.git.run("pack-objects", "--revs", "--local", "--quiet", prefix, feed=tree + "\n")
     return tree
+
+
+def files_have_moved(git: Git, history: History, start: str, tree: str) -> bool:
+    """A soft or mixed reset moves no file: some that a move would change are intact, and none has changed so."""
+    if not history.foundation:
+        return False
+    if not history.only_reset:
+        return True
+
+    at_stake = git.changes(history.foundation, tree_of(git, start)).keys()
+    intact = at_stake - git.changes(tree_of(git, start), tree).keys()
+    as_moved = at_stake - git.changes(history.foundation, tree).keys()
+    return bool(as_moved) or not intact
 
 
 def without_move(lane: Lane, history: History, start: str, tree: str) -> Merge:
@@ -5566,15 +5668,13 @@ def seal_lanes_step(worktree: Worktree, work: Work, record: Record) -> Json:
     lane = worktree.lane
     git = Git.of(worktree.repo)
     survey = worktree.survey(work.seen, meant_files(worktree))
-    worktree.write_inventory(worktree.read_inventory()._replace(strays=survey.strays))
     aside = set_aside(worktree)
 
-    changed = {*git.changes(work.seen, survey.tree), *record.touched}
+    changed = git.changes(work.seen, survey.tree)
     tree = git.take(work.tree, survey.tree, changed)
     prepared = [name for name in record.prepared if name not in changed]
     facts = {
         "prepared": prepared,
-        "touched": [],
         "strays": [*summarise(survey.strays), *aside][:1000],
         "partial": survey.partial or bool(aside),
     }
@@ -5582,7 +5682,7 @@ def seal_lanes_step(worktree: Worktree, work: Work, record: Record) -> Json:
     history = History()
     with suppress(GitError):  # the lane has broken its repository, so its files must speak for it
         history = read_history(worktree.repository, work.start)
-    if not history.foundation:
+    if not files_have_moved(git, history, work.start, tree):
         save_work(lane, work, tree, survey.tree, history.message)
         return facts
 
@@ -5591,7 +5691,7 @@ def seal_lanes_step(worktree: Worktree, work: Work, record: Record) -> Json:
     seen = git.take(own.tree, survey.tree, prepared)
     save_work(lane, work, own.tree, survey.tree, history.message)
     worktree.bring(survey.tree, seen)
-    worktree.attach(work.start, anew=True)
+    worktree.attach(work.start, read_work(lane).result, anew=True)
     git.update_refs({ref_name(lane.mark, Part.SEEN): wrap(git, seen)})
     return facts | {"moved": True, "conflicts": [*record.conflicts, *own.conflicts]}
 
@@ -5606,10 +5706,16 @@ def seal_command(worktree: Worktree, work: Work, record: Record) -> Json:
     if record.unsealed is Step.CHECK and record.checked:
         tree = git.take(work.tree, seen, changed)
         save_work(worktree.lane, work, tree, seen)
-        return {"passed_on": [tree], "prepared": [name for name in record.prepared if name not in changed]}
+        passed_on = [] if record.strays else [tree]  # it may have passed only thanks to what will not land
+        return {"passed_on": passed_on, "prepared": [name for name in record.prepared if name not in changed]}
 
-    save_work(worktree.lane, work, work.tree, seen)
-    return {"touched" if record.unsealed is Step.CHECK else "prepared": changed}
+    if record.unsealed is Step.CHECK:
+        save_work(worktree.lane, work, work.tree, seen)
+        return {}
+
+    restored = worktree.restore(seen, work.tree, git.changes(tree_of(git, work.start), work.tree))
+    save_work(worktree.lane, work, work.tree, restored)
+    return {"prepared": list(git.changes(work.seen, restored))}
 
 
 def seal(lane: Lane) -> None:
@@ -5645,12 +5751,12 @@ def hand_edits(lane: Lane, work: Work, survey: Survey | None) -> list[str]:
     return list(Git.of(lane.site.repo).changes(work.seen, survey.tree)) if survey and work.seen else []
 
 
-def fill(worktree: Worktree, seen: str | None, start: str, tree: str) -> None:
-    """Give a folder the files of a tree, a repository at `start`, and the ignored files that lanes get."""
+def fill(worktree: Worktree, seen: str | None, tree: str, start: str, head: str) -> None:
+    """Give a folder the files of a tree, a repository, and the ignored files that lanes get."""
     git = Git.of(worktree.repo)
     worktree.bring(seen, tree)
     worktree.reveal(name for name, change in git.changes(tree_of(git, start), tree).items() if not change.is_deleted)
-    worktree.attach(start)
+    worktree.attach(start, head)
 
     copied = worktree.copy_extras()
     if copied:
@@ -5671,10 +5777,11 @@ def set_up_worktree(lane: Lane) -> None:
         if survey and work.seen:  # it was handed on, and may have been edited while this lane waited
             merged = merge_keeping_both(git, work.seen, work.tree, survey.tree, lane.name)
             tree = merged.tree
-            worktree.write_inventory(worktree.read_inventory()._replace(strays=survey.strays))
             must_note(lane, conflicts=[*read_record(lane).conflicts, *merged.conflicts], prepared=[])
 
-        fill(worktree, survey.tree if survey else None, work.start, tree)
+        # Earlier work is a commit there, so that `git reset --hard` or `git stash` does not take it away.
+        head = work.start if work.tree == tree_of(git, work.start) else work.result
+        fill(worktree, survey.tree if survey else None, tree, work.start, head)
         save_work(lane, work, tree, tree)
 
 
@@ -5702,9 +5809,13 @@ class Family:
         return heirs
 
     @cached_property
-    def landed(self) -> set[str]:
+    def landed(self) -> dict[str, Landed]:
         """The results that `apply` has landed, by themselves or in a continuation."""
-        return {result for work in self.works.values() if work.landed for result in (work.landed, *work.carried)}
+        landed: dict[str, Landed] = {}
+        for work in self.works.values():
+            if work.landed:
+                landed |= dict.fromkeys([work.landed.result, *work.carried], work.landed)
+        return landed
 
 
 class Ledger:
@@ -5749,12 +5860,20 @@ class Ledger:
         if not merged.conflicts:
             return merged.tree == self.ours
         only_conflicts = self.git.changes(self.ours, merged.tree).keys() <= set(merged.conflicts)
-        return only_conflicts and self.once_landed(result)
+        return only_conflicts and self.once_landed(result) and not self.was_thrown_away(result, merged.conflicts)
+
+    def was_thrown_away(self, result: str, conflicts: Sequence[str]) -> bool:
+        """Whether these files are as they were before `apply` wrote conflict markers into them."""
+        landed = self.family.landed.get(result)
+        if result in self.landing or not (landed and landed.before and landed.after):
+            return False
+        written = self.git.changes(landed.before, landed.after).keys()
+        return written >= set(conflicts) and self.git.changes(landed.before, self.ours).keys().isdisjoint(conflicts)
 
     def base_of(self, work: Work) -> str:
         """The base for merging a result: its start, with any earlier part of it that the checkout now has."""
         start = tree_of(self.git, work.start)
-        own_earlier = [work.landed] if work.landed and work.landed != work.result else []
+        own_earlier = [work.landed.result] if work.landed and work.landed.result != work.result else []
         for earlier in (*own_earlier, *work.carried):
             its_start = tree_of(self.git, earlier + "^")
             its_tree = tree_of(self.git, earlier)
@@ -5772,8 +5891,9 @@ class Ledger:
         return any(map(self.has_all_carried_by, self.family.heirs.get(work.result, ())))
 
     def has_all_carried_by(self, heir: Work) -> bool:
+        """A continuation that has erased all of its source's work does not speak for that."""
         self.look_at(heir)
-        return bool(heir.bare and self.holds(heir.bare, heir.tree, heir.result))
+        return bool(heir.bare and heir.bare != heir.tree and self.holds(heir.bare, heir.tree, heir.result))
 
     def has_unchanged(self, work: Work) -> bool:
         self.look_at(work)
@@ -6011,7 +6131,7 @@ def moved_environment(site: Site) -> dict[str, str]:
             moves[venv] = f"{site.path}/.venv"
     mention = re.compile(r"""(^|[\s="',;]|file://|-[IL])""" + re.escape(site.repo) + r"(?![\w.-])")
 
-    def move(entry: str) -> str:
+    def redirect(entry: str) -> str:
         real = os.path.realpath(entry) if entry.startswith("/") else ""
         for old, new in moves.items():
             if is_inside(real, old):
@@ -6020,11 +6140,11 @@ def moved_environment(site: Site) -> dict[str, str]:
 
     for name, value in environment.items():
         if not name.startswith("PI_"):
-            environment[name] = ":".join(map(move, re.split(":(?!//)", value)))
+            environment[name] = ":".join(map(redirect, re.split(":(?!//)", value)))
 
     # pi needs Node, even one that lives in the checkout. The programs beside that one stay hidden.
     node = which("node")
-    if node and move(os.path.dirname(node)) != os.path.dirname(node):
+    if node and redirect(os.path.dirname(node)) != os.path.dirname(node):
         links = f"{site.path}/.git/pmd-bin"
         with suppress(FileExistsError):
             os.makedirs(links)
@@ -6497,29 +6617,35 @@ class Lineage:
         self.locks.enter_context(editing(wave))
         self.waves[wave.id] = wave
 
-    def newest(self, wave: Wave, names: Sequence[str]) -> list[Status]:
-        self.lock(wave)
-        return [self.follow(wave, lane).status() for lane in select_lanes(wave, names)]
-
-    def follow(self, wave: Wave, lane: Lane) -> Follower:
-        visited = {wave.id}  # a forged record could lead in a circle
+    def follow(self, wave: Wave, lane: Lane) -> list[Follower]:
+        """A lane and its successors, oldest first."""
+        row = {wave.id: Follower(wave, lane)}  # by wave, since a forged record could lead in a circle
         while True:
             record = read_record(lane)
-            later = self.waves.get(record.successor_id) or successor_of(wave, record)
-            if not later or later.id in visited:
-                return Follower(wave, lane)
+            later = self.waves.get(record.successor_id) if record.successor else None
+            later = later or successor_of(wave, record)
+            if not later or later.id in row:
+                return list(row.values())
+
             if later.id not in self.waves:
                 self.lock(later)
-            visited.add(later.id)
-            wave = later
-            [lane] = select_lanes(wave, [lane.name])
+            [lane] = select_lanes(later, [lane.name])
+            row[later.id] = Follower(later, lane)
+
+
+@contextmanager
+def rows_of_lanes(wave: Wave, names: Sequence[str]) -> Iterator[list[list[Follower]]]:
+    """Each of these lanes with its successors. No other call changes them meanwhile."""
+    with ExitStack() as locks:
+        lineage = Lineage(locks)
+        lineage.lock(wave)
+        yield [lineage.follow(wave, lane) for lane in select_lanes(wave, names)]
 
 
 @contextmanager
 def newest_lanes(wave: Wave, names: Sequence[str]) -> Iterator[list[Status]]:
-    """The newest of each lane's successors, or else the lane. No other call changes them meanwhile."""
-    with ExitStack() as locks:
-        yield Lineage(locks).newest(wave, names)
+    with rows_of_lanes(wave, names) as rows:
+        yield [row[-1].status() for row in rows]
 
 
 # ==== Supervisor ======================================================================================================
@@ -6636,6 +6762,8 @@ def news_for(record: Record) -> str | None:
     news = []
     if record.changed_under_it:
         news.append(f"These files have changed since you last saw them: {listing(record.changed_under_it, 40)}.")
+    if record.prepare_failure:
+        news.append(f"The command that prepares your folder failed, and must work. It ended:\n{record.prepare_failure}")
     if record.conflicts:
         news.append(
             f"Your earlier work conflicts with the checkout in: {listing(record.conflicts, 40)}. Resolve that first. "
@@ -6894,9 +7022,12 @@ class Supervisor:
         if not self.lane.is_plain:  # a plain lane boots first, and waits for this slot then
             self.await_slot(Queue.WORK, self.jobs)
         self.set_up()
+        is_prepared = self.prepare_for_pi()
         self.run_pi()
         if self.lane.check and self.progress.finished:
             self.seal()
+            if not is_prepared:
+                self.prepare_for_check()
             self.check()
 
     # ---- The steps
@@ -6959,10 +7090,37 @@ class Supervisor:
         if self.lane.site:
             self.begin(Step.WORKTREE)
             self.in_fork(set_up_worktree)
-        if self.lane.prepare:
-            self.begin_writing(Step.PREPARE)
+
+    def prepare(self) -> Stopped | None:
+        """Run --prepare, and give its failure."""
+        if not self.lane.prepare:
+            return None
+
+        failure = None
+        self.begin_writing(Step.PREPARE)
+        try:
             self.run_command(self.lane.prepare, Stop.PREPARE)
-            self.seal()
+        except Stopped as stopped:
+            if stopped.stop is not Stop.PREPARE:
+                raise
+            failure = stopped
+        self.seal()
+        return failure
+
+    def prepare_for_pi(self) -> bool:
+        """Earlier work can be why --prepare fails, as with a conflict in a lock file. Then the lane must mend that."""
+        failure = self.prepare()
+        if not failure:
+            return True
+        if not read_record(self.lane).carries_work:
+            raise failure
+        must_note(self.lane, prepare_failure=f"$ {one_line(self.lane.prepare or '', 500)}\n{failure.output}")
+        return False
+
+    def prepare_for_check(self) -> None:
+        failure = self.prepare()
+        if failure:
+            raise Stopped(Stop.CHECK, f"could not run, since --prepare {failure.fault}", failure.output)
 
     def seal(self) -> None:
         self.follow_move()
@@ -7031,6 +7189,7 @@ class Rechecker(Supervisor):
         self.seal()
         if self.lane.check and self.progress.finished:
             self.set_up()
+            self.prepare_for_check()
             self.check()
 
 
@@ -7191,14 +7350,14 @@ def hold_sources(requests: Sequence[Request], home: WorkDir, locks: ExitStack) -
 
 def find_history(request: Request) -> str | None:
     """The session file with which a lane starts."""
+    if not request.settings.get("from_"):
+        return None
     if request.source:
         path = request.source.lane.path(SESSION)
-    elif request.settings.get("from_"):
+    else:
         path = os.path.realpath(os.path.expanduser(request.settings["from_"]))
         if is_locked(path.removesuffix(SESSION) + LOCK):
             raise Refusal(f"--from {path} is still running; wait for it, or kill it first")
-    else:
-        return None
 
     remedy = "--from takes WAVE/LANE or a pi session file"
     with refusing(f"read {path}", remedy), open(path, "rb", opener=open_own) as file:
@@ -7331,10 +7490,11 @@ def require_room_for_processes(wave: Wave) -> None:
     if limit == resource.RLIM_INFINITY or needed * 10 < limit:
         return
 
-    free = limit - len(ps("lstart", "-U", str(os.getuid())))
+    with_threads = ["-L"] if LINUX else []
+    free = limit - len(ps("lstart", *with_threads, "-U", str(os.getuid())))
     if needed > free:
         jobs = (free - len(wave.lanes)) // each_at_work - MOST_STANDBYS
-        remedy = f"give --jobs {jobs}" if jobs > 0 else "split it into smaller waves"
+        remedy = f"give --jobs {jobs}" if jobs > 0 else "raise that limit, or run fewer lanes"
         raise Refusal(f"this wave needs about {needed} processes, but `ulimit -u` leaves you {max(0, free)}; {remedy}")
 
 
@@ -7431,7 +7591,7 @@ def create_lane(order: Order, opening: Opening | None, undo: ExitStack) -> tuple
     if opening and lane.site:
         lane = lane._replace(site=lane.site._replace(branch=opening.branch))
         refs = dict(opening.refs)
-        facts |= {"start": refs[Part.START], "conflicts": opening.conflicts}
+        facts |= {"start": refs[Part.START], "carries_work": Part.RESULT in refs, "conflicts": opening.conflicts}
         facts["changed_under_it"] = opening.changed_under_it[:MAX_LANES]
 
         heir = opening.seen and order.source and take_over_folder(lane, order.source.lane, undo)
@@ -7552,7 +7712,7 @@ def resumed_brief(status: Status) -> str | None:
     if record.rejection is Rejection.RED_CHECK:
         return (
             "A check failed when your work was merged with the checkout as it now stands. "
-            f"Your folder now has those merged files. Mend that. The check's output ended:\n{record.rejection_detail}"
+            f"Your folder now has those merged files. Mend that.\n{record.rejection_detail}"
         )
     if record.stop is Stop.CHECK:
         return f"The check `{lane.check}` {record.fault}. Mend that. Its output ended:\n{record.output}"
@@ -7578,9 +7738,9 @@ def resumption(status: Status, flags: Settings) -> Request:
 
     if os.path.islink(lane.path(BRIEF)):
         raise Refusal(f"{lane.path(BRIEF)} is a link; it must be a plain file")
-    if lane.from_:  # it has a history, and maybe work, from its own source
-        return Request(lane.name, settings | {"from_": lane.address}, brief_path=lane.path(BRIEF), source=source)
-    return Request(lane.name, settings_from(source, settings), brief_path=lane.path(BRIEF))
+    if lane.from_:  # it has a history from its own source
+        settings["from_"] = lane.address
+    return Request(lane.name, settings, brief_path=lane.path(BRIEF), source=source)
 
 
 def require_own_settings(status: Status, flags: Settings, config: Config) -> None:
@@ -7699,7 +7859,9 @@ def collect_change(wave: Wave, lane: Lane, ledgers: Ledgers) -> Change:
 
     # Work that a continuation carries is left out once the checkout has it, so that the patch still applies.
     start = tree_of(ledger.git, work.start)
-    base = (work.landed_base or ledger.base_of(work)) if work.carried else start
+    base = start
+    if work.carried:
+        base = work.landed.base if work.landed else ledger.base_of(work)
     commit = work.result if base == start else reparent(git, work.result, wrap(git, base, work.start))
     if work.result == work.start:  # so that `git show` shows that it changed nothing
         commit = reparent(git, work.start, work.start, default_message(lane))
@@ -7792,7 +7954,7 @@ def is_abandoned(status: Status) -> bool:
 
 def find_chores(statuses: Sequence[Status], ledgers: Ledgers) -> Chores:
     ended = [status for status in statuses if not status.alive]
-    newest = [status for status in ended if not successor_of(status.wave, status.record)]
+    newest = [status for status in ended if not successor_of(status.wave, status.record) or has_landed(status.lane)]
     return Chores(
         unfinished=[status.lane.name for status in ended if is_abandoned(status)],
         uncollected=[status.lane.name for status in ended if is_uncollected(status.lane, status.record)],
@@ -7915,17 +8077,6 @@ def same_content(first: str, second: str) -> bool:
     return filecmp.cmp(first, second, shallow=False)
 
 
-def move(source: str, target: str) -> None:
-    """Rename a file, to a name that is free or is an empty folder's."""
-    os.makedirs(os.path.dirname(target), exist_ok=True)
-    if os.path.isdir(target) and not os.path.islink(target):
-        for folder, _, _ in os.walk(target, topdown=False):
-            os.rmdir(folder)
-    if os.path.lexists(target):
-        raise FileExistsError(target)
-    os.rename(source, target)
-
-
 class Stage:
     """Swaps files in the checkout, all or none.
 
@@ -7937,7 +8088,7 @@ class Stage:
         self.repo = repo
         self.git = Git.of(repo)
         self.folder = f"{repo}/.pmd-apply"  # in the checkout, so that a rename reaches every file
-        self.journal = self.git.path_of("pmd-journal")  # where a clone cannot supply one
+        self.journal = self.git.path_of(JOURNAL)
 
     def place(self, name: str) -> str:
         return f"{self.repo}/{name}"
@@ -8103,6 +8254,7 @@ class Landing(NamedTuple):
     message: str
     conflicts: Sequence[str] = ()
     blocked: Sequence[str] = ()
+    check: str = ""  # the command that failed
     check_output: str | None = None
 
     @property
@@ -8179,7 +8331,8 @@ def screen(status: Status, ledger: Ledger, manner: Manner) -> Candidate | Landin
     work = sealed_work(status.wave, status.lane)
     ledger.look_at(work)
     has_history = ledger.once_landed(work.result) or work.result in ledger.family.heirs
-    is_present = not manner.are_named and has_history and ledger.has(work)
+    merges_anew = manner.are_named and not successor_of(status.wave, status.record)
+    is_present = not merges_anew and has_history and ledger.has(work)
     if is_passed_by and not is_present:
         return left_out_as_unfinished(status)
 
@@ -8228,12 +8381,21 @@ def conflict_landing(status: Status, conflicts: Sequence[str], blocked: Sequence
     return Landing(status, Fate.CONFLICT, message, unique([*conflicts, *blocked]), blocked)
 
 
+def reversal(work: Work, ledger: Ledger) -> tuple[str, str]:
+    """The base and the other side of the merge that takes work out. What the checkout had anyway stays."""
+    landed = work.landed
+    if landed and landed.before and landed.after:
+        return tree_of(ledger.git, landed.after), tree_of(ledger.git, landed.before)
+    if landed:
+        return tree_of(ledger.git, landed.result), landed.base
+    return work.tree, ledger.base_of(work)
+
+
 def merge_lane(candidate: Candidate, ledger: Ledger, manner: Manner) -> Merged | Landing:
     status, work = candidate
     git = ledger.git
     if manner.undo:
-        base = tree_of(git, work.landed or work.result)
-        theirs = work.landed_base or ledger.base_of(work)
+        base, theirs = reversal(work, ledger)
         left_by_lane = []
     else:
         base = ledger.base_of(work)
@@ -8244,6 +8406,9 @@ def merge_lane(candidate: Candidate, ledger: Ledger, manner: Manner) -> Merged |
     merged = how(git, base, ledger.ours, theirs, status.lane.name)
     conflicts = unique([*merged.conflicts, *left_by_lane])
     blocked = untracked_in_the_way(ledger, base, merged)
+    hidden = [name for name in blocked if name not in ledger.snapshot.untracked and is_file(f"{git.folder}/{name}")]
+    if hidden:  # no snapshot has these, so the lane could never be shown the conflict
+        return Landing(status, Fate.BLOCKED, f"nothing changed: {listing(hidden)} {NOT_OURS}", hidden, hidden)
     if blocked or (conflicts and not manner.allow_conflicts):
         return conflict_landing(status, conflicts, blocked, manner)
     return Merged(candidate, base, ledger.ours, merged.tree, conflicts)
@@ -8278,12 +8443,11 @@ def spare_worktree(lane: Lane) -> Worktree:
     return Worktree(trial_lane(lane).at(f"{Worktree(lane).path}-{lane.mark[:8]}-apply"))
 
 
-def can_lend(worktree: Worktree, work: Work, tree: str) -> bool:
+def can_lend(worktree: Worktree, work: Work) -> bool:
     if not work.seen or not worktree.is_held() or not worktree.repository.exists() or worktree.lane.keep_background:
         return False
     survey = look_at_worktree(worktree.lane, work)
-    incoming = Git.of(worktree.repo).changes(work.seen, tree)
-    return bool(survey and survey.tree == work.seen and not incoming.keys() & set(survey.strays))
+    return bool(survey and survey.tree == work.seen and not survey.partial)
 
 
 def end_trial(lane: Lane, work: Work) -> None:
@@ -8301,24 +8465,31 @@ def remove_empty_parents(lane: Lane) -> None:
 
 
 @contextmanager
-def trial_folder(candidate: Candidate, ours: str, tree: str) -> Iterator[Lane]:
-    """A folder with these files. The lane's own has its dependencies, so that is borrowed if it can be."""
+def trial_folder(candidate: Candidate, ours: str, tree: str, borrow: bool) -> Iterator[Worktree]:
+    """A folder with these files: the lane's own, which has its dependencies, or a new one."""
     lane = candidate.status.lane
     work = candidate.work
-    worktree = Worktree(lane)
     with ExitStack() as stack:
         stack.callback(end_trial, lane, work)
-        if work.seen and can_lend(worktree, work, tree):
+        if borrow and work.seen:
+            worktree = Worktree(lane)
             stack.enter_context(worktree.locked())
             worktree.lend(work.seen, ours, tree)
         else:
             worktree = spare_worktree(lane)
             worktree.create()
-            fill(worktree, None, ours, tree)
-        yield trial_lane(lane).at(worktree.path)
+            fill(worktree, None, tree, ours, ours)
+        yield worktree
 
 
-def run_trial(candidate: Candidate, ours: str, tree: str, caller: int) -> Json:
+class TrialResult(NamedTuple):
+    stop: str | None = None  # a Stop, unless the check passed
+    output: str = ""
+    before: str = ""  # the folder's tracked files when the check began
+    after: str = ""  # and when it had ended
+
+
+def run_trial(candidate: Candidate, ours: str, tree: str, borrow: bool, caller: int) -> TrialResult:
     """Take a lane's steps without pi, on the merged files. This runs in a fork, and stops if the caller goes."""
     status = candidate.status
     limits = Limits(status.lane.deadline_sec, lambda: os.getppid() != caller)
@@ -8330,22 +8501,26 @@ def run_trial(candidate: Candidate, ours: str, tree: str, caller: int) -> Json:
         sweep(mark, watcher.grace, lambda _: False)
         end_trial(status.lane, candidate.work)
 
-    with trial_folder(candidate, ours, tree) as lane:
+    with trial_folder(candidate, ours, tree, borrow) as worktree:
+        lane = trial_lane(status.lane).at(worktree.path)
         assert lane.check
         environment = lane_environment(lane, ours)
         environment["PYTHONDONTWRITEBYTECODE"] = "1"  # Python misses an edit of equal size within the same second
+
+        result = TrialResult(before=tree)
         try:
             with dead_mans_switch(lane, clean_up_after_death):
                 if lane.prepare:
                     watcher.run_command(lane, lane.prepare, environment, Stop.PREPARE)
-                watcher.run_command(
-                    lane, lane.check, environment, Stop.CHECK, read_progress(lane, verbatim=True).answer
-                )
+                    work_files = worktree.git.changes(ours, tree)
+                    result = TrialResult(before=worktree.restore(worktree.tracked_tree(tree), tree, work_files))
+                answer = read_progress(lane, verbatim=True).answer
+                watcher.run_command(lane, lane.check, environment, Stop.CHECK, answer)
         except Stopped as stopped:
-            return {"stop": stopped.stop, "output": stopped.output}
+            result = result._replace(stop=stopped.stop, output=stopped.output)
         finally:
             watcher.sweep(mark)
-    return {}
+        return result._replace(after=worktree.tracked_tree(result.before))
 
 
 class Trial(NamedTuple):
@@ -8357,7 +8532,8 @@ class Trial(NamedTuple):
     item: str | None
 
 
-def trial_of(lane: Lane) -> Trial | None:
+def trial_of(candidate: Candidate) -> Trial | None:
+    lane = candidate.status.lane
     if not lane.check:
         return None
     names_item = "PMD_ITEM" in f"{lane.check} {lane.prepare}"
@@ -8365,59 +8541,127 @@ def trial_of(lane: Lane) -> Trial | None:
 
 
 class Examiner:
-    """Runs lanes' checks on merged trees, each at most once."""
+    """Runs the checks of a call's lanes on merged trees, each at most once."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, present: Sequence[Candidate]) -> None:
         self.ledger = ledger
+        self.present = present  # lanes whose work the checkout has already; their checks must stay green
         self.failures: dict[tuple[Trial, str], str | None] = {}
-
-    def failure(self, trial: Trial, steps: Sequence[Merged]) -> str | None:
-        """The end of a check's output, if it fails on the files as the last of these steps leaves them."""
-        tree = steps[-1].after
-        owners = [step.candidate for step in steps if trial_of(step.candidate.status.lane) == trial]
-        if any(tree in owner.status.record.passed_on for owner in owners):
-            return None
-        if (trial, tree) not in self.failures:
-            with_folders = [owner for owner in owners if Worktree(owner.status.lane).is_held()]
-            self.failures[trial, tree] = self.run([*owners, *with_folders][-1], tree, len(steps))
-        return self.failures[trial, tree]
-
-    def run(self, host: Candidate, tree: str, lanes: int) -> str | None:
-        lane = host.status.lane
-        warn(f"checking your files with {count(lanes, 'lane')} merged: {one_line(lane.check or '', 200)}")
-        ours = commit_snapshot(self.ledger.git, self.ledger.snapshot.tree)
-        answer = see_through(lane, partial(run_trial, host, ours, tree, os.getpid()))
-        if not answer:
-            note(lane, passed_on=[*read_record(lane).passed_on[-9:], tree])
-            return None
-
-        stop = Stop(answer["stop"])
-        if stop is Stop.KILLED:
-            raise Refusal("its check was interrupted; apply again")
-        endings = {
-            Stop.DEADLINE: f"[ended by the deadline of {lane.deadline_sec} s]",
-            Stop.PREPARE: "[--prepare failed]",
-        }
-        return joined("\n", [answer["output"].rstrip(), endings.get(stop)])
+        self.fixes: dict[str, dict[str, Difference]] = defaultdict(dict)  # by tree: what passing checks changed
 
     def find_culprit(self, steps: Sequence[Merged]) -> Landing | None:
         """The first lane that turns a check red, unless all pass on the whole merge."""
-        steps = [step for step in steps if step.after != step.before]
-        trials = [trial_of(step.candidate.status.lane) for step in steps]
-        red = next((trial for trial in unique(trials) if trial and self.failure(trial, steps) is not None), None)
-        if not red:
+        changing = [step for step in steps if step.after != step.before]
+        if not changing:
             return None
 
-        for last in range(trials.index(red), len(steps)):
-            output = self.failure(red, steps[: last + 1])
-            if output is not None:
-                break
-        status = steps[last].candidate.status
-        message = f"left out: with it merged, `{one_line(red.check, 80)}` fails"
-        return Landing(status, Fate.RED_CHECK, message, check_output=output)
+        standing = [*self.present, *(step.candidate for step in steps if step.after == step.before)]
+        lanes = [*standing, *(step.candidate for step in changing)]
+        for trial in unique(filter(None, map(trial_of, lanes))):
+            if self.failure(trial, lanes, changing[-1].after) is None:
+                continue
+            for index in self.suspects(trial, standing, changing):
+                step = changing[index]
+                output = self.failure(trial, lanes[: len(standing) + index + 1], step.after)
+                if output is not None:
+                    message = f"left out: with it merged, `{one_line(trial.check, 80)}` fails"
+                    return Landing(
+                        step.candidate.status, Fate.RED_CHECK, message, check=trial.check, check_output=output
+                    )
+        return None
+
+    def suspects(self, trial: Trial, standing: Sequence[Candidate], changing: Sequence[Merged]) -> range:
+        """The steps that may have turned a check red: all if it was green, or else those from its own lane on."""
+        if trial in map(trial_of, standing) and self.failure(trial, standing, self.ledger.ours) is None:
+            return range(len(changing))
+        own = [index for index, step in enumerate(changing) if trial_of(step.candidate) == trial]
+        return range(own[0], len(changing)) if own else range(0)
+
+    def failure(self, trial: Trial, lanes: Sequence[Candidate], tree: str) -> str | None:
+        """The end of a check's output, if it fails on a tree that has the work of these lanes."""
+        owners = [lane for lane in lanes if trial_of(lane) == trial]
+        if any(tree in owner.status.record.passed_on for owner in owners):
+            return None
+
+        if (trial, tree) not in self.failures:
+            with_folders = [owner for owner in owners if Worktree(owner.status.lane).is_held()]
+            warn(f"checking your files with {count(len(lanes), 'lane')} merged: {one_line(trial.check, 200)}")
+            self.failures[trial, tree] = self.examine((with_folders or owners)[-1], tree)
+        return self.failures[trial, tree]
+
+    def examine(self, host: Candidate, tree: str) -> str | None:
+        lane = host.status.lane
+        borrow = can_lend(Worktree(lane), host.work)
+        result = self.run(host, tree, borrow)
+        if borrow:
+            self.tell_of_reset(lane, result, tree)
+        if borrow and result.stop == Stop.PREPARE:  # it may work only in a new folder
+            result = self.run(host, tree, borrow=False)
+
+        if result.stop == Stop.KILLED:
+            raise Refusal("its check was interrupted; apply again")
+        if result.stop == Stop.DEADLINE:
+            return f"{result.output.rstrip()}\n[ended by the deadline of {lane.deadline_sec} s]"
+        if result.stop == Stop.PREPARE:
+            return f"{result.output.rstrip()}\n[that was --prepare: {lane.prepare}]"
+        if result.stop:
+            return result.output
+
+        fixes = self.fixes_in(result, tree)
+        self.fixes[tree] |= fixes
+        if not fixes:
+            note(lane, passed_on=[*read_record(lane).passed_on[-9:], tree])
+        return None
+
+    def run(self, host: Candidate, tree: str, borrow: bool) -> TrialResult:
+        ours = commit_snapshot(self.ledger.git, self.ledger.snapshot.tree)
+        caller = os.getpid()
+        return TrialResult(
+            **see_through(host.status.lane, lambda: run_trial(host, ours, tree, borrow, caller)._asdict())
+        )
+
+    def fixes_in(self, result: TrialResult, tree: str) -> dict[str, Difference]:
+        """What a passing check, such as a formatter, changed in the files that are to land."""
+        if result.stop:
+            return {}
+        git = self.ledger.git
+        landing = git.changes(self.ledger.ours, tree)
+        return {name: change for name, change in git.changes(result.before, result.after).items() if name in landing}
+
+    def tell_of_reset(self, lane: Lane, result: TrialResult, tree: str) -> None:
+        """An edit in a folder while it is lent looks like the check's, and is undone with the loan."""
+        git = self.ledger.git
+        undone = git.changes(result.before, result.after).keys() - self.fixes_in(result, tree).keys()
+        if undone and result.stop != Stop.PREPARE:
+            commit = wrap(git, result.after, wrap(git, result.before))
+            warn(
+                f"{listing(sorted(undone))} changed in {Worktree(lane).path} during the check; that is only in {commit}"
+            )
+
+    def with_fixes(self, steps: Sequence[Merged]) -> list[Merged]:
+        """What lands is what passed."""
+        last = steps[-1]
+        return [*steps[:-1], last._replace(after=self.ledger.git.with_files(last.after, self.fixes[last.after]))]
 
 
 # ---- Landing it
+
+
+def commit_landing(git: Git, step: Merged) -> str:
+    """The commit for Part.LANDED. If the lane has landed before, this covers both times."""
+    work = step.candidate.work
+    earlier = work.landed
+    before = step.before
+    if earlier and earlier.before and earlier.after:
+        without = merge(git, tree_of(git, earlier.after), before, tree_of(git, earlier.before))
+        before = git.take(without.tree, before, without.conflicts)
+
+    # Only the files that changed are kept, since the checkout's trees may hold ignored files.
+    changed = git.changes(before, step.after)
+    start = tree_of(git, work.start)
+    old_files = wrap(git, git.take(start, before, changed))
+    new_files = wrap(git, git.take(start, step.after, changed), old_files)
+    return wrap(git, earlier.base if earlier else step.base, work.result, old_files, new_files)
 
 
 def land(ledger: Ledger, steps: Sequence[Merged], undo: bool) -> Json:
@@ -8435,8 +8679,9 @@ def land(ledger: Ledger, steps: Sequence[Merged], undo: bool) -> Json:
         if undo:
             refs[ref_name(work.mark, Part.LANDED)] = None
         elif work.result != work.start:
-            refs[ref_name(work.mark, Part.LANDED)] = wrap(git, work.landed_base or step.base, work.result)
-        note(step.candidate.status.lane, undone=undo, rejection=None, passed_over=False)
+            refs[ref_name(work.mark, Part.LANDED)] = commit_landing(git, step)
+        was_undone = undo and bool(work.landed or step.after != step.before)
+        note(step.candidate.status.lane, undone=was_undone, rejection=None, passed_over=False)
     git.update_refs(refs)
     return {}
 
@@ -8460,7 +8705,7 @@ def landed(step: Merged, ledger: Ledger, manner: Manner) -> Landing:
             status, Fate.MARKED, f"{verb}; resolve the conflicts in {listing(step.conflicts, 40)}", step.conflicts
         )
     if manner.undo:
-        return Landing(status, Fate.UNDONE, "undone" if step.after != step.before else "was not in your checkout")
+        return Landing(status, Fate.UNDONE, "undone" if step.after != step.before else "there was nothing to take out")
 
     strays = read_record(status.lane).strays
     remark = f"; not merged: {listing(strays)}" if strays else ""
@@ -8471,15 +8716,15 @@ def landed(step: Merged, ledger: Ledger, manner: Manner) -> Landing:
     return Landing(status, Fate.PRESENT, "already in your checkout" + remark)
 
 
-def land_what_passes(candidates: Sequence[Candidate], ledger: Ledger, manner: Manner, lock: int) -> list[Landing]:
+def land_what_passes(candidates: Sequence[Candidate], examiner: Examiner, manner: Manner, lock: int) -> list[Landing]:
     """Merge, check and land the lanes together. Each time that one is to blame for a failure, do so without it."""
-    examiner = Examiner(ledger)
+    ledger = examiner.ledger
     culprits: list[Landing] = []
     while True:
         steps, refused = merge_in_order(candidates, ledger, manner)
         culprit = examiner.find_culprit(steps) if manner.runs_checks else None
         if steps and not culprit:
-            culprit = try_to_land(ledger, steps, manner, lock)
+            culprit = try_to_land(ledger, examiner.with_fixes(steps), manner, lock)
         if not culprit:
             return [*(landed(step, ledger, manner) for step in steps), *refused, *culprits]
 
@@ -8491,7 +8736,14 @@ def record_rejection(landing: Landing, branch: str) -> None:
     """Tell `resume` of a lane that can mend what kept it out."""
     rejection = {Fate.CONFLICT: Rejection.CONFLICT, Fate.RED_CHECK: Rejection.RED_CHECK}.get(landing.fate)
     if rejection:
-        note(landing.status.lane, rejection=rejection, rejection_detail=landing.check_output, rejected_on=branch)
+        detail = f"$ {landing.check}\n{landing.check_output}" if landing.check else ""
+        note(landing.status.lane, rejection=rejection, rejection_detail=detail, rejected_on=branch)
+
+
+def parts_to_apply(row: Sequence[Follower]) -> list[Status]:
+    """The newest of a row of resumed lanes. It has all the work, except what had landed before it started."""
+    parts = [follower for follower in row[:-1] if has_landed(follower.lane)] + [row[-1]]
+    return [follower.status() for follower in parts if follower.lane.site]
 
 
 def apply_to_checkout(repo: str, statuses: Sequence[Status], manner: Manner) -> list[Landing]:
@@ -8513,8 +8765,10 @@ def apply_to_checkout(repo: str, statuses: Sequence[Status], manner: Manner) -> 
 
         if manner.undo:
             candidates.reverse()
+        present = [landing.status for landing in landings if landing.fate is Fate.PRESENT]
+        examiner = Examiner(ledger, [Candidate(status, read_work(status.lane)) for status in present])
         try:
-            tried = land_what_passes(candidates, ledger, manner, lock)
+            tried = land_what_passes(candidates, examiner, manner, lock)
         except Refusal as refusal:
             tried = [Landing(candidate.status, Fate.HELD_BACK, f"not applied: {refusal}") for candidate in candidates]
 
@@ -8535,7 +8789,14 @@ def apply(statuses: Sequence[Status], manner: Manner) -> list[Landing]:
 
     landings = [landing for repo, group in by_repo.items() for landing in apply_to_checkout(repo, group, manner)]
     landing_of = {landing.status.lane.mark: landing for landing in landings}
-    return [landing_of[status.lane.mark] for status in statuses]
+    in_order = [landing_of[status.lane.mark] for status in statuses]
+
+    # An earlier part of a resumed lane is mentioned only if something had to be done about it.
+    return [
+        each
+        for each in in_order
+        if each.fate is not Fate.PRESENT or not successor_of(each.status.wave, each.status.record)
+    ]
 
 
 # ---- Its report
@@ -9298,8 +9559,8 @@ def run_apply(call: Call) -> Exit:
     args = call.args
     wave, names = named_lanes(call)
     manner = Manner(bool(names), args.allow_conflicts, args.no_check, args.undo)
-    with newest_lanes(wave, names) as newest:
-        statuses = [status for status in newest if status.lane.site]
+    with rows_of_lanes(wave, names) as rows:
+        statuses = [status for row in rows for status in parts_to_apply(row)]
         if not statuses:
             raise Refusal(
                 f"wave {wave.name} has nothing to apply: without --worktree, lanes change their folder directly"
