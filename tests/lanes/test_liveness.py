@@ -144,5 +144,5 @@ def test_a_caller_in_another_pid_namespace_records_nothing_false(box):
     assert is_alive(pi) and "endedAt" not in box.record()
     thaw(box)
     until(lambda: not is_alive(pi))
-    assert "failed" in box.call([*inside, "wait", "w"], code=1).stdout
+    assert "aborted" in box.call([*inside, "wait", "w"], code=1).stdout
     box.call([*inside, "release", "w", "--force"])

@@ -160,6 +160,7 @@ def test_a_worktree_has_an_extension_that_the_settings_name_by_a_relative_path(r
 def test_a_lane_whose_worktree_lacks_what_an_extension_imports_does_not_run_unguarded(real_repo):
     write(real_repo.project / ".pi/extensions/guard.js", 'export { default } from "../../node_modules/guard.js";')
     write(real_repo.project / "node_modules/guard.js", GUARD)
+    write(real_repo.project / ".gitignore", "node_modules/\n")
     script = real_repo.dispatch(flags=["--worktree", "--approve"])
     lane = real_repo.ended()
     assert (lane["outcome"], script.requests) == ("configuration_error", []) and "guard.js" in lane["error"]

@@ -149,7 +149,7 @@ def test_a_fork_gets_only_its_own_tools_and_the_rules_as_they_now_stand(ruled):
 def test_a_lane_that_returns_to_its_historys_first_folder_is_told_so(ruled):
     one_lane(ruled, "w")
     [away] = one_lane(ruled, "away", "--from", "w/a", "--worktree")
-    [back] = one_lane(ruled, "back", "--from", "away/a", "--cwd", ruled.project)
+    [back] = one_lane(ruled, "back", "--from", "away/a", "--no-worktree")
     assert extends(back, away)
     assert f"but {ruled.project}\n" in last_text(back)
 
