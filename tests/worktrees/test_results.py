@@ -1,5 +1,8 @@
 """Which files are in a lane's result, given what the lane, --prepare and --check each did."""
 
+import shlex
+import shutil
+
 import pytest
 
 from support.changes import GIT, START, add_origin, checked, outcomes, text_under_refs
@@ -184,4 +187,18 @@ def test_short_lived_files_of_a_server_that_the_lane_left_running_do_not_fail_it
     work(repo, flags=checked("true"), options={"code": None}, **dict.fromkeys("abcd", f"touch new; {server} sleep 0.1"))
 
     assert outcomes(repo) == dict.fromkeys("abcd", "completed")
+    assert "new" in patched(repo)
+
+
+def test_a_file_that_is_gone_only_while_git_looks_does_not_fail_the_seal(repo):
+    git = shlex.quote(shutil.which("git"))
+    blinked = repo.root / "blinked"
+    blink = f'touch {blinked}; rm "$GIT_WORK_TREE/tmp"; {git} "$@"; code=$?; touch "$GIT_WORK_TREE/tmp"; exit $code'
+    once = f"[ -e {blinked} ] || {{ {blink}; }}"
+    repo.program("git", f'case "$*" in *update-index*--add*) {once};; esac; exec {git} "$@"')
+
+    work(repo, flags=checked("true"), options={"code": None}, a="touch new tmp")
+
+    assert blinked.exists()
+    assert outcomes(repo) == {"a": "completed"}
     assert "new" in patched(repo)
