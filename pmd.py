@@ -27,13 +27,14 @@ They lie in the work directory, .pi/work by default. For a wave `fix` with a lan
 
 A lane's steps
 --------------
-Dispatch forks a *supervisor* for each lane, which takes these steps under one deadline:
+Dispatch forks a *supervisor* for each lane, which takes these steps, as far as the lane has them:
 
-    wait for a slot -> set up the worktree -> --prepare -> pi -> --check -> sweep
+    queue -> worktree -> --prepare -> seal -> pi -> seal -> --check -> sweep -> seal
 
-Each step is one child process. `Watcher` waits for it, and ends it when `Limits` gives a reason.
-The *sweep* ends all that the steps left running. After each step that can write in a worktree,
-pmd *seals* it: it decides which of the changed files are the lane's work, and commits those.
+Apart from the queue and the sweep, each step is one child process. `Watcher` waits for it, and ends it when `Limits`
+gives a reason: the deadline, or a kill. Time in the queue is not on the deadline, and a seal may outlast both.
+A *seal* decides which of a worktree's changed files are the lane's work, and commits those.
+The *sweep* ends all that the steps left running. It finds them by the lane's *mark*, an id in their environment.
 
 A change's way
 --------------
@@ -44,7 +45,8 @@ The user's working tree is the *checkout*. A *snapshot* is a git tree of it as i
     merge(START, OURS, RESULT) -passes the check-> lands in the checkout
 
 START and RESULT are commits in the user's repository; see `Work`. A *continuation* is a lane that has the history of
-an earlier one, its *source*. It has a START of its own, and begins with the source's work merged into that.
+an earlier one, its *source*. It begins with the source's work merged into a new START, or on another branch into
+the source's. A lane's *strays* are the files and refs in its worktree that no commit of pmd's can hold.
 `Ledger` says whether the checkout has a lane's work, by trying that merge.
 
 Invariants
@@ -415,7 +417,7 @@ class Record(NamedTuple):
     carries_work: bool = False  # of its source
     changed_under_it: Sequence[str] = ()  # since its source ended
     conflicts: Sequence[str] = ()  # files that pmd left with conflict markers
-    unsealed: Step | None = None  # the step that may have written there since the last seal
+    step_to_seal: Step | None = None  # the step that may have written there since the last seal
     prepared: Sequence[str] = ()  # tracked files that only --prepare changed
     prepare_failure: str = ""  # the end of its output, where the lane goes on all the same
     moved: bool = False  # the lane moved to another commit
@@ -1513,7 +1515,7 @@ pmd dispatch --spec - --tools read,edit --worktree --wait \\
 
 - Grant the fewest tools; the default is read,grep,find,ls. Bound lanes with `--deadline 10m`, `--max-turns N` or
   `--max-cost USD`. Flags on `resume` override a lane's settings, and a resumed wave gets a fresh budget.
-- Exit 0: done. 1: a lane has not completed, or was left out. 2: refused, with the remedy. 3: still running.
+- Exit 0: done. 1: a lane has not completed, or could not be merged. 2: refused, with the remedy. 3: still running.
 - `pmd status` lists the waves: what each was for, its branch, and what is unfinished, uncollected or unapplied.
 - `pmd apply fix a` takes one lane, and `--undo` takes it out again. `release WAVE --force` drops what is unapplied.
 - `pmd check fix` takes in your edits to a lane's worktree, and checks again with no model call. `--check CMD`
@@ -1822,7 +1824,7 @@ SITE_RULES = {
 }
 RECORD_RULES = {
     "step": member_of(Step),
-    "unsealed": member_of(Step),
+    "step_to_seal": member_of(Step),
     "stop": member_of(Stop),
     "rejection": member_of(Rejection),
     "pid": whole(0, 2**31 - 1),
@@ -1999,7 +2001,7 @@ TOOL_UPDATE = b'{"type":"tool_execution_update"'
 REPEATS = (b'{"type":"message_start"', b'{"type":"turn_end"', b'{"type":"agent_end"', TOOL_UPDATE)
 
 # A provider's words for a reply that is not over. pi reports them as "stop", or as an error.
-UNFINISHED = ("pause_turn", "queued", "in_progress", "model_context_window_exceeded")
+CUTOFFS = ("pause_turn", "queued", "in_progress", "model_context_window_exceeded")
 
 
 def dig(value: Any, *keys: str) -> Any:
@@ -2058,12 +2060,12 @@ def guard_note(event: Json) -> Json:
     return {}
 
 
-def unfinished_reason(message: Any) -> str:
+def provider_cutoff(message: Any) -> str:
     """The provider's word for it, if a reply that pi calls whole was not over."""
     if dig(message, "endTurn") is False:
         return "the provider meant to go on"
     reason = text_at(message, "rawStopReason")
-    return reason if reason in UNFINISHED else ""
+    return reason if reason in CUTOFFS else ""
 
 
 class ToolCall(NamedTuple):
@@ -2120,7 +2122,7 @@ class Progress:
         self.model = ""
         self.stop_reason = ""
         self.error = ""
-        self.unfinished = ""
+        self.provider_cutoff = ""
         self.replied_at = 0.0
         self.endings: dict[str, str | None] = {}  # for each of its tool calls: the result, if that ends the run
 
@@ -2149,7 +2151,7 @@ class Progress:
         return next((limit for limit in limits if self.guard.get("limit") == limit), None)
 
     @property
-    def finished(self) -> bool:
+    def gave_final_answer(self) -> bool:
         """Whether it ended its task with an answer, and not with a checkpoint."""
         return self.answered and not self.limit
 
@@ -2226,7 +2228,7 @@ class Progress:
     def take_reply(self, message: Any) -> None:
         self.stop_reason = text_at(message, "stopReason")
         self.error = text_at(message, "errorMessage")
-        self.unfinished = unfinished_reason(message)
+        self.provider_cutoff = provider_cutoff(message)
         self.replied_at = (number_at(message, "timestamp") + number_at(message, "durationMs")) / 1000
         self.endings = dict.fromkeys(text_at(call, "id") for call in blocks_of(message, "toolCall"))
 
@@ -2259,7 +2261,7 @@ class Progress:
         blocks = blocks_of(message, "text")
         commentary = text_in(block for block in blocks if is_commentary(block))
         final = text_in(block for block in blocks if not is_commentary(block)) if commentary else text
-        is_whole = self.stop_reason == "stop" and not self.unfinished and not self.endings
+        is_whole = self.stop_reason == "stop" and not self.provider_cutoff and not self.endings
         self.answered = is_whole and bool(final.strip())
         if self.answered:
             self.answers.append(final)
@@ -2451,7 +2453,7 @@ class Status(NamedTuple):
         return self.outcome is not Outcome.COMPLETED
 
     @property
-    def unfinished(self) -> bool:
+    def needs_resume(self) -> bool:
         """Whether it has ended with more to do, which is what `resume` is for."""
         return not self.alive and (self.suspect or bool(self.record.rejection))
 
@@ -2481,7 +2483,7 @@ def judge_answer(status: Status) -> Verdict | None:
         return None
     if status.progress.limit:
         return limit_reached(status, status.progress.limit)
-    if record.unsealed and record.step:  # format 1 has no steps, and is sealed when it is first read
+    if record.step_to_seal and record.step:  # format 1 has no steps, and is sealed when it is first read
         error = f"its work is not committed yet: {record.fault or 'collect does that'}"
         return Verdict(State.FAILED, Outcome.PROCESS_ERROR, error, Cause.CRASHED)
     if record.checked or not status.lane.check:
@@ -2518,7 +2520,7 @@ def judge_last_reply(status: Status) -> Verdict | None:
     if progress.limit:
         return limit_reached(status, progress.limit)
 
-    is_error = progress.stop_reason == "error" and not progress.unfinished
+    is_error = progress.stop_reason == "error" and not progress.provider_cutoff
     why = one_line(progress.error, 500) if is_error else why_incomplete(progress)
     if is_context_full(progress):
         why = f"the model's context is full: {why}. Resume with a --model that has a larger one, or shorten the brief"
@@ -2526,10 +2528,10 @@ def judge_last_reply(status: Status) -> Verdict | None:
 
 
 def why_incomplete(progress: Progress) -> str:
-    if not progress.unfinished and progress.stop_reason in ("stop", ""):
+    if not progress.provider_cutoff and progress.stop_reason in ("stop", ""):
         return "the answer is empty"
 
-    why = f"the last message was cut short ({progress.unfinished or progress.stop_reason})"
+    why = f"the last message was cut short ({progress.provider_cutoff or progress.stop_reason})"
     if progress.stop_reason == "length" and progress.guard.get("cutBy") == "maxTokens":
         why += f" at the model's maxTokens of {number_at(progress.guard, 'tokens')}; resume lets it go on"
     return why
@@ -2538,7 +2540,7 @@ def why_incomplete(progress: Progress) -> str:
 def is_context_full(progress: Progress) -> bool:
     if progress.stop_reason == "length":
         return progress.guard.get("cutBy") == "contextWindow"
-    if progress.unfinished == "model_context_window_exceeded":
+    if progress.provider_cutoff == "model_context_window_exceeded":
         return True
     return progress.stop_reason == "error" and bool(re.search(CONTEXT_OVERFLOW, progress.error))
 
@@ -2578,7 +2580,7 @@ def breakdown(status: Status) -> str:
 def limit_reached(status: Status, limit: Outcome) -> Verdict:
     lane = status.lane
     if limit is Outcome.TIMEOUT:
-        error = f"stopped short of its deadline of {lane.deadline_sec} s"
+        error = f"stopped to leave time for a checkpoint before its deadline of {lane.deadline_sec} s"
     elif limit is Outcome.TURN_LIMIT:
         error = f"stopped at its limit of {count(lane.max_turns or 0, 'turn')}"
     elif status.progress.spent.cost >= (lane.max_cost or NEVER):
@@ -2799,7 +2801,7 @@ def remarks(status: Status) -> str:
     if status.overdue:
         notes.insert(0, "overdue")
     if status.record.leftovers:
-        notes.append(f"{count(status.record.leftovers, 'leftover')} ended")
+        notes.append(f"pmd ended {count(status.record.leftovers, 'background job')}")
     if status.err_tail and status.verdict.cause not in (Cause.SPAWN, Cause.CRASHED):  # whose errors quote it
         notes.append("stderr: " + one_line(status.err_tail[-160:], 160))
     return joined("; ", notes)
@@ -3139,7 +3141,7 @@ def next_steps(wave: Wave, results: Sequence[Collected]) -> Iterator[str]:
 
     ready = {}
     for result in current:
-        is_finished = not result.status.alive and not result.status.unfinished
+        is_finished = not result.status.alive and not result.status.needs_resume
         if not is_finished or not result.change or result.change.delivered:
             continue
         name = result.status.lane.name
@@ -3154,7 +3156,7 @@ def next_steps(wave: Wave, results: Sequence[Collected]) -> Iterator[str]:
         names = [] if is_whole_wave else list(ready)
         yield f"Apply: {wave.command('apply', *names)}"
 
-    unfinished = [result.status for result in current if result.status.unfinished]
+    unfinished = [result.status for result in current if result.status.needs_resume]
     mendable = [status for status in unfinished if not is_context_full(status.progress)]
     if mendable:
         names = [] if is_whole_wave and mendable == unfinished else [status.lane.name for status in mendable]
@@ -3503,6 +3505,10 @@ def is_mine(wave: Wave) -> bool:
     return wave.owner.machine == machine_id() if wave.owner.machine else is_local(wave)
 
 
+def not_mine(wave: Wave) -> str:
+    return f"the manifest of wave {wave.name} was edited, or comes from another user or machine"
+
+
 # ---- Manifests
 
 
@@ -3676,7 +3682,7 @@ def read_record(lane: Lane) -> Record:
     """A lane's record. A fact that is damaged counts as not given."""
     facts = read_facts(lane)
     if facts.get("unsealedSince"):  # as format 2 has it
-        facts["unsealed"] = Step.PI
+        facts["step_to_seal"] = Step.PI
 
     rules = {field: rule for field, rule in RECORD_RULES.items() if camel(field) in facts}
     sound = {field: rule for field, rule in rules.items() if rule.accepts(facts[camel(field)])}
@@ -4318,7 +4324,7 @@ class Index(NamedTuple):
     """What an index holds."""
 
     names: set[str]
-    overlooked: list[str]  # files whose edits git ignores: outside a sparse checkout, or assumed unchanged
+    edits_ignored: list[str]  # files whose edits git ignores: outside a sparse checkout, or assumed unchanged
     submodules: dict[str, str]  # the commit of each
 
 
@@ -4458,7 +4464,7 @@ class Git(NamedTuple):
             tag, mode, object_id, _ = facts.split(" ")
             index.names.add(name)
             if tag == "S" or tag.islower():
-                index.overlooked.append(name)
+                index.edits_ignored.append(name)
             if mode == SUBMODULE_MODE:
                 index.submodules[name] = object_id
         return index
@@ -4470,7 +4476,7 @@ class Git(NamedTuple):
 
     def add_tracked(self, index: Index) -> None:
         """Bring the index up to date with the files that it names."""
-        present = [name for name in index.overlooked if os.path.lexists(f"{self.folder}/{name}")]
+        present = [name for name in index.edits_ignored if os.path.lexists(f"{self.folder}/{name}")]
         self.update_index(present, "--no-skip-worktree")
         self.update_index(present, "--no-assume-unchanged")
         self.setting("core.sparseCheckout=false").run("add", "--update")
@@ -5185,7 +5191,10 @@ class Worktree:
         return index, Sorter(self, names, in_submodules, set(meant)), names
 
     def survey(self, seen: str, meant: Iterable[str] = ()) -> Survey:
-        """The folder as it stands, given the tree that pmd last saw there. Every change counts as the lane's."""
+        """The folder as it stands, given the tree that pmd last saw there. Every change counts as the lane's.
+
+        This updates pmd's index and list of strays, and makes the lane's links to its own folder relative.
+        """
         index, sorter, names = self.sort_others(seen, meant)
         kinds = {name: sorter.kind_of(name) for name in names}
         hidden = [name for name in sorter.ignored if kinds[name] is not Kind.WORK and not name.endswith("/")]
@@ -5197,7 +5206,7 @@ class Worktree:
         kinds |= dict.fromkeys(lost_submodules, Kind.UNMERGEABLE)
 
         strays = sorted(name for name, kind in kinds.items() if kind in (Kind.IGNORED, Kind.UNMERGEABLE))
-        if strays != sorter.inventory.strays:  # or `overlook` would take them for a command's
+        if strays != sorter.inventory.strays:  # or `record_byproducts` would take them for a command's
             self.write_inventory(sorter.inventory._replace(strays=strays))
         return Survey(tree, strays, Kind.UNMERGEABLE in kinds.values())
 
@@ -5228,7 +5237,7 @@ class Worktree:
         self.git.run("read-tree", "--reset", seen)
         return self.record_tree(seen, self.git.read_index(), [])[0]
 
-    def overlook(self, seen: str, copied: Collection[str] = ()) -> str:
+    def record_byproducts(self, seen: str, copied: Collection[str] = ()) -> str:
         """Enter each new file as nobody's work, and give a tree of the tracked ones as they stand."""
         index, sorter, names = self.sort_others(seen, ())
         earlier = sorter.inventory
@@ -5339,7 +5348,7 @@ class Worktree:
     def take_back(self, seen: str) -> None:
         if not os.path.isdir(self.own_git_aside):
             return
-        lent = self.overlook(self.git.run("write-tree"))
+        lent = self.record_byproducts(self.git.run("write-tree"))
         self.bring(lent, seen)
         for name in self.read_inventory().strays:
             if os.path.lexists(self.stray_aside(name)):
@@ -5533,12 +5542,11 @@ def save_work(lane: Lane, work: Work, tree: str, seen: str, message: str | None 
     git.update_refs(refs)
 
 
-class History(NamedTuple):
+class GitHistory(NamedTuple):
     """What a lane did with its own repository."""
 
     message: str | None = None  # of its commits
     foundation: str | None = None  # the tree that it built on, if it moved away from its start
-    brought_along: str | None = None  # that tree with the start's changes, if it only rebased
     only_reset: bool = False  # the reflog does not say whether a reset changed the files
 
 
@@ -5557,18 +5565,18 @@ def read_arrivals(repository: LaneRepository, start: str) -> dict[str, str]:
     return arrivals
 
 
-def read_history(repository: LaneRepository, start: str) -> History:
+def read_git_history(repository: LaneRepository, start: str) -> GitHistory:
     """Find the commit under the lane's own ones. The reflog tells a commit that it moved to from one that it made."""
     git = repository.git
     if not repository.exists():
-        return History()
+        return GitHistory()
 
     arrivals = read_arrivals(repository, start)
     moves = {commit: action for commit, action in arrivals.items() if MOVE.match(action)}
 
     head = git.ask("rev-parse", "--quiet", "--verify", "HEAD")
     if head == start:
-        return History()
+        return GitHistory()
 
     line_of_commits = git.run("rev-list", "--first-parent", head, f"^{start}").split() if head else []
     shared = git.ask("merge-base", start, head) if head else ""
@@ -5578,15 +5586,21 @@ def read_history(repository: LaneRepository, start: str) -> History:
 
     only_amended = not moves and any("(amend)" in action for action in arrivals.values())
     if base == start or only_amended:
-        return History(message)
+        return GitHistory(message)
     if not base:  # a branch with no history
-        return History(message, repository.users.run("mktree"))
+        return GitHistory(message, repository.users.run("mktree"))
 
+    # A rebase also copies the commits under the start. Those copies are not the lane's work either.
+    users = repository.users
     foundation = copy_tree(repository, base)
-    if not moves or not all("(start)" in action for action in moves.values()):
-        return History(message, foundation, only_reset=all(action.startswith("reset:") for action in moves.values()))
-    trees = [tree_of(repository.users, shared or start), foundation, tree_of(repository.users, start)]
-    return History(message, foundation, merge(repository.users, *trees).tree)
+    rebased_start = merge(users, tree_of(users, shared or start), foundation, tree_of(users, start)).tree
+    own_trees = [tree_of(git, commit) for commit in own]
+    if rebased_start in own_trees and rebased_start != foundation:
+        last_copy = len(own) - 1 - own_trees[::-1].index(rebased_start)
+        return GitHistory(own_message(git, own[:last_copy]), rebased_start)
+
+    only_reset = all(action.startswith("reset:") for action in moves.values())
+    return GitHistory(message, foundation, only_reset)
 
 
 def own_message(git: Git, commits: Sequence[str]) -> str | None:
@@ -5604,28 +5618,15 @@ def copy_tree(repository: LaneRepository, commit: str) -> str:
     return tree
 
 
-def files_have_moved(git: Git, history: History, start: str, tree: str) -> bool:
+def files_have_moved(git: Git, history: GitHistory, start: str, tree: str) -> bool:
     """A soft or mixed reset moves no file: some that a move would change are intact, and none has changed so."""
-    if not history.foundation:
-        return False
-    if not history.only_reset:
+    if not history.foundation or not history.only_reset:
         return True
 
     at_stake = git.changes(history.foundation, tree_of(git, start)).keys()
     intact = at_stake - git.changes(tree_of(git, start), tree).keys()
     as_moved = at_stake - git.changes(history.foundation, tree).keys()
     return bool(as_moved) or not intact
-
-
-def without_move(lane: Lane, history: History, start: str, tree: str) -> Merge:
-    """A moved lane's own work, on its start. Where that conflicts, the result has markers, and `apply` says so."""
-    assert lane.site
-    assert history.foundation
-    git = Git.of(lane.site.repo)
-    merged = merge_keeping_both(git, history.foundation, tree_of(git, start), tree, lane.name)
-    if merged.conflicts and history.brought_along:
-        return merge_keeping_both(git, history.brought_along, tree_of(git, start), tree, lane.name)
-    return merged
 
 
 def meant_files(worktree: Worktree) -> Iterator[str]:
@@ -5662,7 +5663,7 @@ def set_aside(worktree: Worktree) -> list[str]:
         return [".git/"]
 
 
-def seal_lanes_step(worktree: Worktree, work: Work, record: Record) -> Json:
+def seal_after_pi(worktree: Worktree, work: Work, record: Record) -> Json:
     """Take each file that has changed in the folder, whole, as the lane's work. Gives the facts for its record."""
     assert work.seen
     lane = worktree.lane
@@ -5679,15 +5680,15 @@ def seal_lanes_step(worktree: Worktree, work: Work, record: Record) -> Json:
         "partial": survey.partial or bool(aside),
     }
 
-    history = History()
+    history = GitHistory()
     with suppress(GitError):  # the lane has broken its repository, so its files must speak for it
-        history = read_history(worktree.repository, work.start)
-    if not files_have_moved(git, history, work.start, tree):
+        history = read_git_history(worktree.repository, work.start)
+    if not history.foundation or not files_have_moved(git, history, work.start, tree):
         save_work(lane, work, tree, survey.tree, history.message)
         return facts
 
-    # The folder goes back to the start, so that the check runs on what will land.
-    own = without_move(lane, history, work.start, tree)
+    # The lane's own work goes onto its start, with markers if that conflicts. So does the folder, for the check.
+    own = merge_keeping_both(git, history.foundation, tree_of(git, work.start), tree, lane.name)
     seen = git.take(own.tree, survey.tree, prepared)
     save_work(lane, work, own.tree, survey.tree, history.message)
     worktree.bring(survey.tree, seen)
@@ -5696,20 +5697,20 @@ def seal_lanes_step(worktree: Worktree, work: Work, record: Record) -> Json:
     return facts | {"moved": True, "conflicts": [*record.conflicts, *own.conflicts]}
 
 
-def seal_command(worktree: Worktree, work: Work, record: Record) -> Json:
+def seal_after_command(worktree: Worktree, work: Work, record: Record) -> Json:
     """Account for what --prepare or --check did. Only the edits of a check that passed go into the result."""
     assert work.seen
     git = Git.of(worktree.repo)
-    seen = worktree.overlook(work.seen)
+    seen = worktree.record_byproducts(work.seen)
     changed = list(git.changes(work.seen, seen))
 
-    if record.unsealed is Step.CHECK and record.checked:
+    if record.step_to_seal is Step.CHECK and record.checked:
         tree = git.take(work.tree, seen, changed)
         save_work(worktree.lane, work, tree, seen)
         passed_on = [] if record.strays else [tree]  # it may have passed only thanks to what will not land
         return {"passed_on": passed_on, "prepared": [name for name in record.prepared if name not in changed]}
 
-    if record.unsealed is Step.CHECK:
+    if record.step_to_seal is Step.CHECK:
         save_work(worktree.lane, work, work.tree, seen)
         return {}
 
@@ -5728,15 +5729,15 @@ def seal(lane: Lane) -> None:
         record = read_record(lane)
         work = read_work(lane)
         facts = {}
-        if record.unsealed and work.seen:
+        if record.step_to_seal and work.seen:
             worktree.take_back(work.seen)
-            how = seal_lanes_step if record.unsealed is Step.PI else seal_command
+            how = seal_after_pi if record.step_to_seal is Step.PI else seal_after_command
             facts = how(worktree, work, record)
-        must_note(lane, unsealed=None, unsealed_since=0, **facts)
+        must_note(lane, step_to_seal=None, unsealed_since=0, **facts)
 
 
-def look_at_worktree(lane: Lane, work: Work) -> Survey | None:
-    """An ended lane's folder as it now stands, if the lane still has one."""
+def restore_and_survey(lane: Lane, work: Work) -> Survey | None:
+    """An ended lane's folder as it now stands, if it still has one. A loan that was cut off is taken back first."""
     worktree = Worktree(lane)
     if not work.seen or not worktree.is_held():
         return None
@@ -5760,7 +5761,7 @@ def fill(worktree: Worktree, seen: str | None, tree: str, start: str, head: str)
 
     copied = worktree.copy_extras()
     if copied:
-        worktree.overlook(tree, copied)
+        worktree.record_byproducts(tree, copied)
 
 
 def set_up_worktree(lane: Lane) -> None:
@@ -5768,7 +5769,7 @@ def set_up_worktree(lane: Lane) -> None:
     worktree = Worktree(lane)
     git = Git.of(worktree.repo)
     work = read_work(lane)
-    survey = look_at_worktree(lane, work)
+    survey = restore_and_survey(lane, work)
     if not survey:
         worktree.create()
 
@@ -5819,7 +5820,7 @@ class Family:
 
 
 class Ledger:
-    """Says whether a checkout has a lane's work. It believes the files: a record only settles a conflict."""
+    """Says whether a checkout has a lane's work. It believes the files; Part.LANDED only settles a conflict."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
@@ -5827,7 +5828,7 @@ class Ledger:
         self.family = Family(self.git)
         self.ours = snapshot.tree
         self.known = snapshot.tracked.names | snapshot.untracked  # the names that `ours` has right
-        self.landing: frozenset[str] = frozenset()  # results that are in `ours`, but not yet in the checkout
+        self.pending_results: frozenset[str] = frozenset()  # results that are in `ours`, but not yet in the checkout
 
     def after(self, work: Work, tree: str) -> Ledger:
         """The ledger as it will be once this work has landed."""
@@ -5835,10 +5836,10 @@ class Ledger:
 
         later = copy.copy(self)
         later.ours = tree
-        later.landing = self.landing | {work.result, *work.carried}
+        later.pending_results = self.pending_results | {work.result, *work.carried}
         return later
 
-    def look_at(self, work: Work) -> None:
+    def include_omitted_files(self, work: Work) -> None:
         """Add to `ours` the files that a result changes, where a snapshot leaves them out."""
         repo = self.snapshot.repo
         names = self.git.changes(work.bare or tree_of(self.git, work.start), work.tree).keys()
@@ -5852,9 +5853,9 @@ class Ledger:
         self.ours = with_checkouts_files(self.git, self.ours, present - absent, absent)
 
     def once_landed(self, result: str) -> bool:
-        return result in self.landing or result in self.family.landed
+        return result in self.pending_results or result in self.family.landed
 
-    def holds(self, base: str, tree: str, result: str) -> bool:
+    def merge_adds_nothing(self, base: str, tree: str, result: str) -> bool:
         """Whether merging a result would change nothing. Conflicts alone mean that the user reworded what landed."""
         merged = merge(self.git, base, self.ours, tree)
         if not merged.conflicts:
@@ -5865,7 +5866,7 @@ class Ledger:
     def was_thrown_away(self, result: str, conflicts: Sequence[str]) -> bool:
         """Whether these files are as they were before `apply` wrote conflict markers into them."""
         landed = self.family.landed.get(result)
-        if result in self.landing or not (landed and landed.before and landed.after):
+        if result in self.pending_results or not (landed and landed.before and landed.after):
             return False
         written = self.git.changes(landed.before, landed.after).keys()
         return written >= set(conflicts) and self.git.changes(landed.before, self.ours).keys().isdisjoint(conflicts)
@@ -5877,26 +5878,26 @@ class Ledger:
         for earlier in (*own_earlier, *work.carried):
             its_start = tree_of(self.git, earlier + "^")
             its_tree = tree_of(self.git, earlier)
-            if self.holds(its_start, its_tree, earlier):
+            if self.merge_adds_nothing(its_start, its_tree, earlier):
                 merged = merge(self.git, its_start, start, its_tree)
                 if not merged.conflicts:
                     return merged.tree
         return start
 
-    def has(self, work: Work) -> bool:
+    def has_work(self, work: Work) -> bool:
         """Whether the checkout has a lane's work, itself or as a continuation has carried it on."""
-        self.look_at(work)
-        if self.holds(self.base_of(work), work.tree, work.result):
+        self.include_omitted_files(work)
+        if self.merge_adds_nothing(self.base_of(work), work.tree, work.result):
             return True
         return any(map(self.has_all_carried_by, self.family.heirs.get(work.result, ())))
 
     def has_all_carried_by(self, heir: Work) -> bool:
         """A continuation that has erased all of its source's work does not speak for that."""
-        self.look_at(heir)
-        return bool(heir.bare and heir.bare != heir.tree and self.holds(heir.bare, heir.tree, heir.result))
+        self.include_omitted_files(heir)
+        return bool(heir.bare and heir.bare != heir.tree and self.merge_adds_nothing(heir.bare, heir.tree, heir.result))
 
-    def has_unchanged(self, work: Work) -> bool:
-        self.look_at(work)
+    def has_work_verbatim(self, work: Work) -> bool:
+        self.include_omitted_files(work)
         return merge(self.git, tree_of(self.git, work.start), self.ours, work.tree) == Merge(self.ours)
 
 
@@ -5926,7 +5927,7 @@ def open_continuation(lane: Lane, source: Lane, work: Work, ledger: Ledger) -> O
     assert source.site
     git = ledger.git
     record = read_record(source)
-    survey = look_at_worktree(source, work)
+    survey = restore_and_survey(source, work)
     theirs = git.take(work.tree, survey.tree, hand_edits(source, work, survey)) if survey else work.tree
 
     # On another branch, the source's own start serves. But a lane that `apply` turned down here must see these files.
@@ -5937,7 +5938,7 @@ def open_continuation(lane: Lane, source: Lane, work: Work, ledger: Ledger) -> O
         start = work.start
         opening = Merge(theirs)
     else:
-        is_delivered = ledger.has(work)
+        is_delivered = ledger.has_work(work)
         start = commit_snapshot(git, continuations_start(work, ledger, is_delivered))
         base = work.tree if is_delivered else ledger.base_of(work)
         opening = merge_keeping_both(git, base, tree_of(git, start), theirs, lane.name)
@@ -6087,7 +6088,7 @@ def upgrade(wave: Wave, lane: Lane) -> None:
 def sealed_work(wave: Wave, lane: Lane) -> Work:
     """An ended lane's work. If it could not be sealed at the time, that is tried again."""
     upgrade(wave, lane)
-    if read_record(lane).unsealed:
+    if read_record(lane).step_to_seal:
         try:
             seal(lane)
         except Refusal as refusal:
@@ -6217,7 +6218,7 @@ class Limits:
 
 
 class Child:
-    """The process of one step. It leads a session of its own, and signals go to its whole group."""
+    """The process of one step. It leads a session of its own, and signals go to its whole group, except for pi."""
 
     def __init__(self, pid: int, log: IO[bytes] | None = None) -> None:
         self.pid = pid
@@ -6271,7 +6272,7 @@ class Watcher:
 
     def __init__(self, limits: Limits, kill_grace_ms: int) -> None:
         self.limits = limits
-        self.grace = kill_grace_ms / 1000
+        self.kill_grace = kill_grace_ms / 1000
         self.child: Child | None = None
         self.reaps_all = False  # every orphan below this process becomes its child
         self.groups: list[int] = []  # of the commands, whose background jobs may outlive them
@@ -6340,7 +6341,7 @@ class Watcher:
             return
 
         self.send(child, signal.SIGTERM)
-        kill_at = time.monotonic() + self.grace
+        kill_at = time.monotonic() + self.kill_grace
         while child.code is None:
             self.tick(TICK)
             if time.monotonic() >= kill_at + refresh_time():
@@ -6386,11 +6387,11 @@ class Watcher:
         if self.reaps_all and not self.reap():  # a subreaper without children has no descendants
             return 0
         if self.reaps_all:
-            return sweep(mark, self.grace, lambda process: process.parent == os.getpid())
+            return sweep(mark, self.kill_grace, lambda process: process.parent == os.getpid())
 
         # A group's number cannot be reused while it has members, and a new group would have its leader.
         groups = {group for group in self.groups if not start_time(group)}
-        return sweep(mark, self.grace, lambda process: process.group in groups)
+        return sweep(mark, self.kill_grace, lambda process: process.group in groups)
 
 
 def end_of_output(lane: Lane) -> str:
@@ -6517,8 +6518,8 @@ class Follower:
                     age = round(max(0, now - os.path.getmtime(lane.path(EVENTS))), 1)
         return Status(self.wave, lane, progress, record, alive, err_tail, age, now)
 
-    def is_over(self, patience: float = 0) -> bool:
-        """Whether the lane has ended and has been swept. If its supervisor is gone, this starts a stand-in, once."""
+    def see_to_end(self, patience: float = 0) -> bool:
+        """Start a stand-in, once, if the supervisor is gone. Says whether the lane has ended and has been swept."""
         path = self.lane.path(LOCK)
         if is_locked(path, patience):
             return False
@@ -6568,7 +6569,7 @@ def ticks(followers: Sequence[Follower], seconds: float, interval: float, any_wi
     next_tick = 0.0
     pending = list(followers)
     while True:
-        pending = [follower for follower in pending if not follower.is_over()]
+        pending = [follower for follower in pending if not follower.see_to_end()]
         now = time.monotonic()
         if not pending or now >= end or (any_will_do and len(pending) < len(followers)):
             return
@@ -6578,7 +6579,7 @@ def ticks(followers: Sequence[Follower], seconds: float, interval: float, any_wi
 
         # Watching one lock is enough, unless any lane will do. Then the others are looked at often.
         pause = 0.02 + len(pending) / 2000 if any_will_do else 1
-        pending[0].is_over(max(0.001, min(pause, next_tick - now, end - now)))
+        pending[0].see_to_end(max(0.001, min(pause, next_tick - now, end - now)))
 
 
 def await_sweep(followers: Sequence[Follower]) -> None:
@@ -6853,7 +6854,7 @@ class Pi(Child):
 
     1. It is spawned behind a gate, which is a shell that waits for a line.
     2. `boot` opens the gate. pi boots, reads a second line, and waits for more.
-    3. `release` closes its stdin, and pi starts to work.
+    3. `start_work` closes its stdin, and pi starts to work.
     """
 
     GATE = ("sh", "-c", 'read -r _ && exec "$@"', "sh")
@@ -6878,7 +6879,7 @@ class Pi(Child):
 
         self.output = output
         self.stdin = stdin  # our copy, to see whether pi has read from it
-        self.feed = open(feed, "wb", buffering=0)  # noqa: SIM115 - `release` closes it
+        self.feed = open(feed, "wb", buffering=0)  # noqa: SIM115 - `start_work` closes it
         self.relay = relay
         self.progress = relay.scanner.progress
         self.needs_guard = bool(lane.max_turns or lane.max_cost or lane.site or wave.budget)
@@ -6890,7 +6891,7 @@ class Pi(Child):
         self.on_booted = on_booted
         self.boot_ends_at = time.monotonic() + LONGEST_BOOT
 
-    def release(self) -> None:
+    def start_work(self) -> None:
         self.feed.close()
 
     def send(self, number: signal.Signals) -> None:
@@ -6982,7 +6983,7 @@ class Supervisor:
         if not self.was_stopped:
             self.attempt(self.take_steps)
 
-        is_spared = self.lane.keep_background and self.progress.finished and not self.was_stopped
+        is_spared = self.lane.keep_background and self.progress.gave_final_answer and not self.was_stopped
         leftovers = 0 if is_spared else self.watcher.sweep(self.lane.mark)
         self.attempt(self.seal)  # after the sweep, since a background job may have written too
         if self.CALLS_THE_MODEL:
@@ -7024,7 +7025,7 @@ class Supervisor:
         self.set_up()
         is_prepared = self.prepare_for_pi()
         self.run_pi()
-        if self.lane.check and self.progress.finished:
+        if self.lane.check and self.progress.gave_final_answer:
             self.seal()
             if not is_prepared:
                 self.prepare_for_check()
@@ -7042,7 +7043,7 @@ class Supervisor:
 
     def begin_writing(self, step: Step) -> None:
         """Begin a step after which a worktree must be sealed."""
-        self.begin(step, unsealed=step if self.lane.site else None)
+        self.begin(step, step_to_seal=step if self.lane.site else None)
 
     def await_slot(self, queue: Queue, slots: int) -> None:
         self.begin(Step.QUEUE)
@@ -7083,7 +7084,7 @@ class Supervisor:
 
     def run_command(self, line: str, failure: Stop, feed: str = "") -> None:
         environment = lane_environment(self.lane, read_record(self.lane).start)
-        with dead_mans_switch(self.lane, lambda: Follower(self.wave, self.lane).is_over(patience=1)):
+        with dead_mans_switch(self.lane, lambda: Follower(self.wave, self.lane).see_to_end(patience=1)):
             self.watcher.run_command(self.lane, line, environment, failure, feed)
 
     def set_up(self) -> None:
@@ -7124,7 +7125,7 @@ class Supervisor:
 
     def seal(self) -> None:
         self.follow_move()
-        if self.lane.site and read_record(self.lane).unsealed:
+        if self.lane.site and read_record(self.lane).step_to_seal:
             self.begin(Step.SEAL)
             self.in_fork(seal, LONGEST_SEAL)
 
@@ -7153,7 +7154,7 @@ class Supervisor:
             if self.lane.is_plain and attempt == 0:
                 self.await_slot(Queue.WORK, self.jobs)
             self.begin_writing(Step.PI)
-            pi.release()
+            pi.start_work()
             self.watcher.watch(pi)
             note(self.lane, code=pi.code)
 
@@ -7187,7 +7188,7 @@ class Rechecker(Supervisor):
         self.watcher.adopt_orphans()
         self.await_slot(Queue.WORK, self.jobs)
         self.seal()
-        if self.lane.check and self.progress.finished:
+        if self.lane.check and self.progress.gave_final_answer:
             self.set_up()
             self.prepare_for_check()
             self.check()
@@ -7260,7 +7261,7 @@ class Order(NamedTuple):
 
     lane: Lane
     brief: str
-    history: str | None  # a session file
+    session: str | None  # the file with the conversation that it continues
     source: Source | None
 
     @property
@@ -7348,7 +7349,7 @@ def hold_sources(requests: Sequence[Request], home: WorkDir, locks: ExitStack) -
     return [request._replace(source=sources.get(request.settings.get("from_"))) for request in requests]
 
 
-def find_history(request: Request) -> str | None:
+def find_session(request: Request) -> str | None:
     """The session file with which a lane starts."""
     if not request.settings.get("from_"):
         return None
@@ -7415,7 +7416,7 @@ def plan_order(request: Request, number: int, wave: Wave, config: Config) -> Ord
     with faults.gather():
         brief = read_brief(request)
     with faults.gather():
-        history = find_history(request)
+        history = find_session(request)
 
     settings = settings_from(request.source, request.settings) if request.source else request.settings
     settings = {"title": title_of(brief)} | settings
@@ -7571,7 +7572,7 @@ def take_over_folder(lane: Lane, source: Lane, undo: ExitStack) -> Lane | None:
     return heir.lane
 
 
-def copy_history(path: str, cwd: str) -> Iterator[bytes]:
+def copy_session(path: str, cwd: str) -> Iterator[bytes]:
     """A session, to run in another folder. Its last line may be torn."""
     with open(path, "rb") as file:
         header = parse_line(file.readline()) | {"cwd": cwd}
@@ -7601,7 +7602,7 @@ def create_lane(order: Order, opening: Opening | None, undo: ExitStack) -> tuple
 
     contents: dict[str, Iterable[bytes]] = {
         BRIEF: [order.brief.encode()],
-        SESSION: copy_history(order.history, lane.cwd) if order.history else [],
+        SESSION: copy_session(order.session, lane.cwd) if order.session else [],
         RECORD: [json.dumps(camel_keys(facts)).encode() + b"\n"],
         EVENTS: [],
         ERR: [],
@@ -7690,9 +7691,7 @@ def dispatch(plan: Plan, caller_stays: bool, tether: int | None = None) -> Wave:
         if order.source and not order.lane.resumes:
             note(order.source.lane, continued=True)
             if not is_mine(order.source.wave):
-                notices.append(
-                    f"You did not dispatch {order.lane.from_} as it stands, so its settings do not carry over."
-                )
+                notices.append(f"{not_mine(order.source.wave)}, so its settings do not carry over")
     warn(*unique(notices))
     return wave
 
@@ -7757,13 +7756,13 @@ def require_own_settings(status: Status, flags: Settings, config: Config) -> Non
 
     missing = [option.flag for option in differing if option.field not in flags]
     if missing:
-        cause = f"you did not dispatch wave {wave.name} as it stands, so its settings do not carry over"
+        cause = f"{not_mine(wave)}, so its settings do not carry over"
         raise Refusal(f"{cause}; read its brief, and give {listing(missing, 20)} yourself")
 
 
 def lanes_to_resume(statuses: Sequence[Status], are_named: bool) -> list[Status]:
     running = [status for status in statuses if status.alive]
-    chosen = [status for status in statuses if are_named or (status.unfinished and not status.record.successor)]
+    chosen = [status for status in statuses if are_named or (status.needs_resume and not status.record.successor)]
     if running and (are_named or not chosen):
         names = listing([status.lane.name for status in running])
         raise Refusal(f"still running: {names}; run {running[0].wave.command('wait')}")
@@ -7855,7 +7854,7 @@ def collect_change(wave: Wave, lane: Lane, ledgers: Ledgers) -> Change:
     record = read_record(lane)
     ledger = ledgers.of(lane)
     git = ledger.git.setting(f"core.bigFileThreshold={LARGEST_IN_PATCH}")
-    delivered = ledger.has(work)
+    delivered = ledger.has_work(work)
 
     # Work that a continuation carries is left out once the checkout has it, so that the patch still applies.
     start = tree_of(ledger.git, work.start)
@@ -7939,17 +7938,17 @@ def is_unapplied(status: Status, ledgers: Ledgers) -> bool:
     lane = status.lane
     if not lane.site or status.record.passed_over:
         return False
-    if status.record.unsealed and os.path.lexists(lane.path(LOCK)):  # its leftovers may still be writing
+    if status.record.step_to_seal and os.path.lexists(lane.path(LOCK)):  # its leftovers may still be writing
         return True
     try:
-        return not ledgers.of(lane).has(sealed_work(status.wave, lane))
+        return not ledgers.of(lane).has_work(sealed_work(status.wave, lane))
     except Refusal:
         return True
 
 
 def is_abandoned(status: Status) -> bool:
     """Whether a lane has more to do, and nobody has carried it on."""
-    return status.unfinished and not status.record.continued
+    return status.needs_resume and not status.record.continued
 
 
 def find_chores(statuses: Sequence[Status], ledgers: Ledgers) -> Chores:
@@ -7985,7 +7984,7 @@ def require_own_commands(status: Status, remedy: str, check_is_given: bool = Fal
     lane = status.lane
     check_is_own = check_is_given or not lane.check or has_corrected_check(lane, status.record)
     if not is_mine(status.wave) and (lane.prepare or not check_is_own):
-        raise Refusal(f"you did not dispatch wave {lane.wave} as it stands, so pmd will not run its commands; {remedy}")
+        raise Refusal(f"{not_mine(status.wave)}, so pmd will not run its commands; {remedy}")
 
 
 def require_checkable(status: Status, settings: Settings) -> None:
@@ -7994,7 +7993,7 @@ def require_checkable(status: Status, settings: Settings) -> None:
     remedy = "run them yourself" if lane.prepare else "give your own with --check"
     require_own_commands(status, remedy, check_is_given="check" in settings)
     if not is_mine(wave) and not lane.site and lane.cwd != os.getcwd():
-        raise Refusal(f"you did not dispatch wave {wave.name} as it stands; run this in {lane.cwd}, if that is meant")
+        raise Refusal(f"{not_mine(wave)}; to check the folder {lane.cwd}, run this there")
 
     if lane.site:
         sealed_work(wave, lane)
@@ -8007,10 +8006,10 @@ def reopen(status: Status, settings: Settings) -> Lane:
     lane = status.lane
     facts: Json = {"step": Step.QUEUE, "step_at": time.time(), "ended_at": None, "rechecked": True, "orphaned": False}
     facts |= {"rejection": None, "passed_over": False, "undone": False}
-    if status.progress.finished:
+    if status.progress.gave_final_answer:
         facts |= {"stop": None, "fault": None, "output": "", "checked": False, "passed_on": []}
     if lane.site and Worktree(lane).is_held():
-        facts["unsealed"] = Step.PI  # what has been edited there counts as the lane's work
+        facts["step_to_seal"] = Step.PI  # what has been edited there counts as the lane's work
     if "check" in settings:
         lane = lane._replace(check=settings["check"])
         facts |= {"check": lane.check, "check_signature": sign([lane.mark, lane.check])}
@@ -8239,16 +8238,16 @@ class Fate(Enum):
     APPLIED = auto()
     PRESENT = auto()  # the checkout had its work already
     EMPTY = auto()
-    MARKED = auto()  # applied, with conflict markers
+    WITH_MARKERS = auto()  # applied, with conflict markers
     UNDONE = auto()
-    NOT_FINISHED = auto()  # it is running or suspect, so it was not tried
+    SKIPPED = auto()  # it is running or suspect, so it was not tried
     HELD_BACK = auto()  # for the reason in its message
     CONFLICT = auto()
     BLOCKED = auto()  # by a file of the user's
     RED_CHECK = auto()
 
 
-class Landing(NamedTuple):
+class ApplyResult(NamedTuple):
     status: Status
     fate: Fate
     message: str
@@ -8259,7 +8258,7 @@ class Landing(NamedTuple):
 
     @property
     def is_applied(self) -> bool:
-        return self.fate in (Fate.APPLIED, Fate.PRESENT, Fate.EMPTY, Fate.MARKED)
+        return self.fate in (Fate.APPLIED, Fate.PRESENT, Fate.EMPTY, Fate.WITH_MARKERS)
 
     @property
     def is_clean(self) -> bool:
@@ -8284,7 +8283,7 @@ class Candidate(NamedTuple):
     work: Work
 
 
-class Merged(NamedTuple):
+class MergeStep(NamedTuple):
     """One lane's part of what is to land."""
 
     candidate: Candidate
@@ -8297,11 +8296,20 @@ class Merged(NamedTuple):
 # ---- Which lanes are tried
 
 
-def left_out_as_unfinished(status: Status) -> Landing:
-    message = f"left out, as it is {status.outcome or 'still running'}"
-    if status.outcome is Outcome.CHECK_FAILED and note(status.lane, passed_over=True):
-        message += "; release drops its work unless you resume it first"
-    return Landing(status, Fate.NOT_FINISHED, message)
+def skip(status: Status) -> ApplyResult:
+    if status.alive:
+        return ApplyResult(status, Fate.SKIPPED, "left out: it is still running")
+
+    message = f"left out: it has not completed ({status.outcome})"
+    if status.outcome is Outcome.CHECK_FAILED:
+        message += ". Unless you resume it, release will drop its work"
+    return ApplyResult(status, Fate.SKIPPED, message)
+
+
+def let_release_drop(result: ApplyResult) -> None:
+    """Once `skip` has warned of it, the work of a lane that failed its check needs no --force."""
+    if result.fate is Fate.SKIPPED and result.status.outcome is Outcome.CHECK_FAILED:
+        note(result.status.lane, passed_over=True)
 
 
 def reason_to_hold_back(candidate: Candidate, ledger: Ledger, manner: Manner) -> str | None:
@@ -8312,7 +8320,7 @@ def reason_to_hold_back(candidate: Candidate, ledger: Ledger, manner: Manner) ->
     if not manner.are_named and (record.undone or ledger.once_landed(work.result)):
         return f"it was applied and then undone. To apply it again: {by_name}"
 
-    edits = [] if manner.no_check else hand_edits(lane, work, look_at_worktree(lane, work))
+    edits = [] if manner.no_check else hand_edits(lane, work, restore_and_survey(lane, work))
     if edits:
         check = status.wave.command("check", lane.name)
         return f"its worktree was edited after it ended: {listing(edits)}. To take that in: {check}"
@@ -8322,36 +8330,36 @@ def reason_to_hold_back(candidate: Candidate, ledger: Ledger, manner: Manner) ->
     return None
 
 
-def screen(status: Status, ledger: Ledger, manner: Manner) -> Candidate | Landing:
+def screen(status: Status, ledger: Ledger, manner: Manner) -> Candidate | ApplyResult:
     """A lane that is to be merged, or else why it is not."""
     is_passed_by = status.suspect and not manner.are_named
     if status.alive or (is_passed_by and not status.record.successor):
-        return left_out_as_unfinished(status)
+        return skip(status)
 
     work = sealed_work(status.wave, status.lane)
-    ledger.look_at(work)
+    ledger.include_omitted_files(work)
     has_history = ledger.once_landed(work.result) or work.result in ledger.family.heirs
     merges_anew = manner.are_named and not successor_of(status.wave, status.record)
-    is_present = not merges_anew and has_history and ledger.has(work)
+    is_present = not merges_anew and has_history and ledger.has_work(work)
     if is_passed_by and not is_present:
-        return left_out_as_unfinished(status)
+        return skip(status)
 
     candidate = Candidate(status, work)
     reason = reason_to_hold_back(candidate, ledger, manner._replace(are_named=manner.are_named or is_present))
     if reason:
-        return Landing(status, Fate.HELD_BACK, f"left out: {reason}")
+        return ApplyResult(status, Fate.HELD_BACK, f"left out: {reason}")
     if is_present:
-        return Landing(status, Fate.PRESENT, "already in your checkout")
+        return ApplyResult(status, Fate.PRESENT, "already in your checkout")
     return candidate
 
 
-def screen_for_undo(status: Status, ledger: Ledger, manner: Manner) -> Candidate | Landing:
+def screen_for_undo(status: Status, ledger: Ledger, manner: Manner) -> Candidate | ApplyResult:
     if status.alive:
-        return left_out_as_unfinished(status)
+        return skip(status)
     work = sealed_work(status.wave, status.lane)
     if not work.landed and not manner.are_named:
-        return Landing(status, Fate.NOT_FINISHED, "left out, as it was not applied")
-    ledger.look_at(work)
+        return ApplyResult(status, Fate.SKIPPED, "left out, as it was not applied")
+    ledger.include_omitted_files(work)
     return Candidate(status, work)
 
 
@@ -8369,7 +8377,7 @@ def untracked_in_the_way(ledger: Ledger, base: str, merged: Merge) -> list[str]:
     return sorted(at_risk - ledger.snapshot.tracked.names)
 
 
-def conflict_landing(status: Status, conflicts: Sequence[str], blocked: Sequence[str], manner: Manner) -> Landing:
+def conflict_result(status: Status, conflicts: Sequence[str], blocked: Sequence[str], manner: Manner) -> ApplyResult:
     wave = status.wave
     name = status.lane.name
     message = f"nothing changed; it conflicts in {listing(conflicts, 40)}"
@@ -8378,7 +8386,7 @@ def conflict_landing(status: Status, conflicts: Sequence[str], blocked: Sequence
     else:
         undo = ["--undo"] if manner.undo else []
         message += f". To write markers: {wave.command('apply', name, *undo, '--allow-conflicts')}"
-    return Landing(status, Fate.CONFLICT, message, unique([*conflicts, *blocked]), blocked)
+    return ApplyResult(status, Fate.CONFLICT, message, unique([*conflicts, *blocked]), blocked)
 
 
 def reversal(work: Work, ledger: Ledger) -> tuple[str, str]:
@@ -8391,7 +8399,7 @@ def reversal(work: Work, ledger: Ledger) -> tuple[str, str]:
     return work.tree, ledger.base_of(work)
 
 
-def merge_lane(candidate: Candidate, ledger: Ledger, manner: Manner) -> Merged | Landing:
+def merge_lane(candidate: Candidate, ledger: Ledger, manner: Manner) -> MergeStep | ApplyResult:
     status, work = candidate
     git = ledger.git
     if manner.undo:
@@ -8408,21 +8416,21 @@ def merge_lane(candidate: Candidate, ledger: Ledger, manner: Manner) -> Merged |
     blocked = untracked_in_the_way(ledger, base, merged)
     hidden = [name for name in blocked if name not in ledger.snapshot.untracked and is_file(f"{git.folder}/{name}")]
     if hidden:  # no snapshot has these, so the lane could never be shown the conflict
-        return Landing(status, Fate.BLOCKED, f"nothing changed: {listing(hidden)} {NOT_OURS}", hidden, hidden)
+        return ApplyResult(status, Fate.BLOCKED, f"nothing changed: {listing(hidden)} {NOT_OURS}", hidden, hidden)
     if blocked or (conflicts and not manner.allow_conflicts):
-        return conflict_landing(status, conflicts, blocked, manner)
-    return Merged(candidate, base, ledger.ours, merged.tree, conflicts)
+        return conflict_result(status, conflicts, blocked, manner)
+    return MergeStep(candidate, base, ledger.ours, merged.tree, conflicts)
 
 
 def merge_in_order(
     candidates: Sequence[Candidate], ledger: Ledger, manner: Manner
-) -> tuple[list[Merged], list[Landing]]:
+) -> tuple[list[MergeStep], list[ApplyResult]]:
     """Merge each lane on top of those before it. Gives those that merged, and those that did not."""
     steps = []
     refused = []
     for candidate in candidates:
         step = merge_lane(candidate, ledger, manner)
-        if isinstance(step, Landing):
+        if isinstance(step, ApplyResult):
             refused.append(step)
         else:
             steps.append(step)
@@ -8446,13 +8454,13 @@ def spare_worktree(lane: Lane) -> Worktree:
 def can_lend(worktree: Worktree, work: Work) -> bool:
     if not work.seen or not worktree.is_held() or not worktree.repository.exists() or worktree.lane.keep_background:
         return False
-    survey = look_at_worktree(worktree.lane, work)
+    survey = restore_and_survey(worktree.lane, work)
     return bool(survey and survey.tree == work.seen and not survey.partial)
 
 
 def end_trial(lane: Lane, work: Work) -> None:
     """Leave nothing of a trial. This also mends one that was cut off."""
-    look_at_worktree(lane, work)
+    restore_and_survey(lane, work)
     spare_worktree(lane).remove()
     remove_empty_parents(lane)
 
@@ -8498,7 +8506,7 @@ def run_trial(candidate: Candidate, ours: str, tree: str, borrow: bool, caller: 
     mark = trial_lane(status.lane).mark
 
     def clean_up_after_death() -> None:
-        sweep(mark, watcher.grace, lambda _: False)
+        sweep(mark, watcher.kill_grace, lambda _: False)
         end_trial(status.lane, candidate.work)
 
     with trial_folder(candidate, ours, tree, borrow) as worktree:
@@ -8549,7 +8557,7 @@ class Examiner:
         self.failures: dict[tuple[Trial, str], str | None] = {}
         self.fixes: dict[str, dict[str, Difference]] = defaultdict(dict)  # by tree: what passing checks changed
 
-    def find_culprit(self, steps: Sequence[Merged]) -> Landing | None:
+    def find_culprit(self, steps: Sequence[MergeStep]) -> ApplyResult | None:
         """The first lane that turns a check red, unless all pass on the whole merge."""
         changing = [step for step in steps if step.after != step.before]
         if not changing:
@@ -8565,12 +8573,12 @@ class Examiner:
                 output = self.failure(trial, lanes[: len(standing) + index + 1], step.after)
                 if output is not None:
                     message = f"left out: with it merged, `{one_line(trial.check, 80)}` fails"
-                    return Landing(
+                    return ApplyResult(
                         step.candidate.status, Fate.RED_CHECK, message, check=trial.check, check_output=output
                     )
         return None
 
-    def suspects(self, trial: Trial, standing: Sequence[Candidate], changing: Sequence[Merged]) -> range:
+    def suspects(self, trial: Trial, standing: Sequence[Candidate], changing: Sequence[MergeStep]) -> range:
         """The steps that may have turned a check red: all if it was green, or else those from its own lane on."""
         if trial in map(trial_of, standing) and self.failure(trial, standing, self.ledger.ours) is None:
             return range(len(changing))
@@ -8625,8 +8633,8 @@ class Examiner:
         if result.stop:
             return {}
         git = self.ledger.git
-        landing = git.changes(self.ledger.ours, tree)
-        return {name: change for name, change in git.changes(result.before, result.after).items() if name in landing}
+        incoming = git.changes(self.ledger.ours, tree)
+        return {name: change for name, change in git.changes(result.before, result.after).items() if name in incoming}
 
     def tell_of_reset(self, lane: Lane, result: TrialResult, tree: str) -> None:
         """An edit in a folder while it is lent looks like the check's, and is undone with the loan."""
@@ -8638,7 +8646,7 @@ class Examiner:
                 f"{listing(sorted(undone))} changed in {Worktree(lane).path} during the check; that is only in {commit}"
             )
 
-    def with_fixes(self, steps: Sequence[Merged]) -> list[Merged]:
+    def with_fixes(self, steps: Sequence[MergeStep]) -> list[MergeStep]:
         """What lands is what passed."""
         last = steps[-1]
         return [*steps[:-1], last._replace(after=self.ledger.git.with_files(last.after, self.fixes[last.after]))]
@@ -8647,7 +8655,7 @@ class Examiner:
 # ---- Landing it
 
 
-def commit_landing(git: Git, step: Merged) -> str:
+def commit_landing(git: Git, step: MergeStep) -> str:
     """The commit for Part.LANDED. If the lane has landed before, this covers both times."""
     work = step.candidate.work
     earlier = work.landed
@@ -8664,7 +8672,7 @@ def commit_landing(git: Git, step: Merged) -> str:
     return wrap(git, earlier.base if earlier else step.base, work.result, old_files, new_files)
 
 
-def land(ledger: Ledger, steps: Sequence[Merged], undo: bool) -> Json:
+def land(ledger: Ledger, steps: Sequence[MergeStep], undo: bool) -> Json:
     """Swap the files, and record that the lanes have landed. Gives the file that is in the way, if one is."""
     git = ledger.git
     try:
@@ -8686,7 +8694,7 @@ def land(ledger: Ledger, steps: Sequence[Merged], undo: bool) -> Json:
     return {}
 
 
-def try_to_land(ledger: Ledger, steps: Sequence[Merged], manner: Manner, lock: int) -> Landing | None:
+def try_to_land(ledger: Ledger, steps: Sequence[MergeStep], manner: Manner, lock: int) -> ApplyResult | None:
     """Land all of these steps, or give the lane that a file of the user's is in the way of."""
     obstacle = see_through(steps[0].candidate.status.lane, partial(land, ledger, steps, manner.undo), keep=[lock])
     if not obstacle:
@@ -8694,50 +8702,56 @@ def try_to_land(ledger: Ledger, steps: Sequence[Merged], manner: Manner, lock: i
 
     name = obstacle["name"]
     step = next(step for step in steps if name in ledger.git.changes(step.before, step.after))
-    return Landing(step.candidate.status, Fate.BLOCKED, f"nothing changed: {name} {obstacle['why']}", [name], [name])
+    return ApplyResult(
+        step.candidate.status, Fate.BLOCKED, f"nothing changed: {name} {obstacle['why']}", [name], [name]
+    )
 
 
-def landed(step: Merged, ledger: Ledger, manner: Manner) -> Landing:
+def result_of_step(step: MergeStep, ledger: Ledger, manner: Manner) -> ApplyResult:
     status, work = step.candidate
     if step.conflicts:
         verb = "undone" if manner.undo else "applied"
-        return Landing(
-            status, Fate.MARKED, f"{verb}; resolve the conflicts in {listing(step.conflicts, 40)}", step.conflicts
+        return ApplyResult(
+            status, Fate.WITH_MARKERS, f"{verb}; resolve the conflicts in {listing(step.conflicts, 40)}", step.conflicts
         )
     if manner.undo:
-        return Landing(status, Fate.UNDONE, "undone" if step.after != step.before else "there was nothing to take out")
+        return ApplyResult(
+            status, Fate.UNDONE, "undone" if step.after != step.before else "there was nothing to take out"
+        )
 
     strays = read_record(status.lane).strays
     remark = f"; not merged: {listing(strays)}" if strays else ""
     if step.after != step.before:
-        return Landing(status, Fate.APPLIED, "applied" + remark)
+        return ApplyResult(status, Fate.APPLIED, "applied" + remark)
     if work.tree == tree_of(ledger.git, work.start):
-        return Landing(status, Fate.EMPTY, "it changed nothing" + remark)
-    return Landing(status, Fate.PRESENT, "already in your checkout" + remark)
+        return ApplyResult(status, Fate.EMPTY, "it changed nothing" + remark)
+    return ApplyResult(status, Fate.PRESENT, "already in your checkout" + remark)
 
 
-def land_what_passes(candidates: Sequence[Candidate], examiner: Examiner, manner: Manner, lock: int) -> list[Landing]:
+def land_what_passes(
+    candidates: Sequence[Candidate], examiner: Examiner, manner: Manner, lock: int
+) -> list[ApplyResult]:
     """Merge, check and land the lanes together. Each time that one is to blame for a failure, do so without it."""
     ledger = examiner.ledger
-    culprits: list[Landing] = []
+    culprits: list[ApplyResult] = []
     while True:
         steps, refused = merge_in_order(candidates, ledger, manner)
         culprit = examiner.find_culprit(steps) if manner.runs_checks else None
         if steps and not culprit:
             culprit = try_to_land(ledger, examiner.with_fixes(steps), manner, lock)
         if not culprit:
-            return [*(landed(step, ledger, manner) for step in steps), *refused, *culprits]
+            return [*(result_of_step(step, ledger, manner) for step in steps), *refused, *culprits]
 
         culprits.append(culprit)
         candidates = [candidate for candidate in candidates if candidate.status is not culprit.status]
 
 
-def record_rejection(landing: Landing, branch: str) -> None:
+def record_rejection(result: ApplyResult, branch: str) -> None:
     """Tell `resume` of a lane that can mend what kept it out."""
-    rejection = {Fate.CONFLICT: Rejection.CONFLICT, Fate.RED_CHECK: Rejection.RED_CHECK}.get(landing.fate)
+    rejection = {Fate.CONFLICT: Rejection.CONFLICT, Fate.RED_CHECK: Rejection.RED_CHECK}.get(result.fate)
     if rejection:
-        detail = f"$ {landing.check}\n{landing.check_output}" if landing.check else ""
-        note(landing.status.lane, rejection=rejection, rejection_detail=detail, rejected_on=branch)
+        detail = f"$ {result.check}\n{result.check_output}" if result.check else ""
+        note(result.status.lane, rejection=rejection, rejection_detail=detail, rejected_on=branch)
 
 
 def parts_to_apply(row: Sequence[Follower]) -> list[Status]:
@@ -8746,40 +8760,47 @@ def parts_to_apply(row: Sequence[Follower]) -> list[Status]:
     return [follower.status() for follower in parts if follower.lane.site]
 
 
-def apply_to_checkout(repo: str, statuses: Sequence[Status], manner: Manner) -> list[Landing]:
+def apply_to_checkout(repo: str, statuses: Sequence[Status], manner: Manner) -> list[ApplyResult]:
     with locked_repository(repo) as lock:
         Stage(repo).clear()
         ledger = Ledgers().of(statuses[0].lane)
 
         candidates = []
-        landings = []
+        results = []
         for status in statuses:
             try:
                 screened = screen_for_undo(status, ledger, manner) if manner.undo else screen(status, ledger, manner)
             except Refusal as refusal:
-                screened = Landing(status, Fate.HELD_BACK, f"not applied: {refusal}")
-            if isinstance(screened, Landing):
-                landings.append(screened)
+                screened = ApplyResult(status, Fate.HELD_BACK, f"not applied: {refusal}")
+            if isinstance(screened, ApplyResult):
+                results.append(screened)
             else:
                 candidates.append(screened)
 
         if manner.undo:
             candidates.reverse()
-        present = [landing.status for landing in landings if landing.fate is Fate.PRESENT]
+        present = [result.status for result in results if result.fate is Fate.PRESENT]
         examiner = Examiner(ledger, [Candidate(status, read_work(status.lane)) for status in present])
         try:
             tried = land_what_passes(candidates, examiner, manner, lock)
         except Refusal as refusal:
-            tried = [Landing(candidate.status, Fate.HELD_BACK, f"not applied: {refusal}") for candidate in candidates]
+            tried = [
+                ApplyResult(candidate.status, Fate.HELD_BACK, f"not applied: {refusal}") for candidate in candidates
+            ]
 
+    if manner.undo:
+        return results + tried
+
+    for result in results:
+        let_release_drop(result)
     works = {candidate.status.lane.mark: candidate.work for candidate in candidates}
-    for landing in tried:
-        if not manner.undo and not ledger.once_landed(works[landing.status.lane.mark].result):
-            record_rejection(landing, current_branch(repo) or "")
-    return landings + tried
+    for result in tried:
+        if not ledger.once_landed(works[result.status.lane.mark].result):  # or the user has reworded it on purpose
+            record_rejection(result, current_branch(repo) or "")
+    return results + tried
 
 
-def apply(statuses: Sequence[Status], manner: Manner) -> list[Landing]:
+def apply(statuses: Sequence[Status], manner: Manner) -> list[ApplyResult]:
     """Apply lanes that have worktrees, and give what became of each, in their order."""
     by_repo: dict[str, list[Status]] = defaultdict(list)
     for status in statuses:
@@ -8787,9 +8808,9 @@ def apply(statuses: Sequence[Status], manner: Manner) -> list[Landing]:
         if manner.runs_checks and status.lane.check:
             require_own_commands(status, "to apply it unchecked, give --no-check")
 
-    landings = [landing for repo, group in by_repo.items() for landing in apply_to_checkout(repo, group, manner)]
-    landing_of = {landing.status.lane.mark: landing for landing in landings}
-    in_order = [landing_of[status.lane.mark] for status in statuses]
+    results = [result for repo, group in by_repo.items() for result in apply_to_checkout(repo, group, manner)]
+    result_of = {result.status.lane.mark: result for result in results}
+    in_order = [result_of[status.lane.mark] for status in statuses]
 
     # An earlier part of a resumed lane is mentioned only if something had to be done about it.
     return [
@@ -8802,51 +8823,51 @@ def apply(statuses: Sequence[Status], manner: Manner) -> list[Landing]:
 # ---- Its report
 
 
-def landing_json(wave: Wave, landing: Landing) -> Json:
-    lane = landing.status.lane
+def apply_json(wave: Wave, result: ApplyResult) -> Json:
+    lane = result.status.lane
     optional = {
         "wave": lane.wave if lane.wave != wave.name else None,
         "item": lane.item,
-        "undone": True if landing.fate is Fate.UNDONE else None,
-        "conflicts": landing.conflicts or None,
-        "blocked": landing.blocked or None,
-        "checkOutput": landing.check_output,
-        "error": landing.message if landing.fate is Fate.HELD_BACK else None,
+        "undone": True if result.fate is Fate.UNDONE else None,
+        "conflicts": result.conflicts or None,
+        "blocked": result.blocked or None,
+        "checkOutput": result.check_output,
+        "error": result.message if result.fate is Fate.HELD_BACK else None,
     }
-    return {"name": lane.name, "applied": landing.is_applied, **without_nulls(optional)}
+    return {"name": lane.name, "applied": result.is_applied, **without_nulls(optional)}
 
 
-def landing_line(wave: Wave, landing: Landing) -> str:
-    lane = landing.status.lane
-    return f"{lane.name if lane.wave == wave.name else lane.address}: {landing.message}"
+def apply_line(wave: Wave, result: ApplyResult) -> str:
+    lane = result.status.lane
+    return f"{lane.name if lane.wave == wave.name else lane.address}: {result.message}"
 
 
-def apply_lines(wave: Wave, landings: Sequence[Landing], manner: Manner) -> list[str]:
+def apply_lines(wave: Wave, results: Sequence[ApplyResult], manner: Manner) -> list[str]:
     parts: list[str | Quote] = []
-    for landing in landings:
-        parts.append(landing_line(wave, landing))
-        if landing.check_output:
-            parts.append(Quote(last_lines(landing.check_output), "--json"))
+    for result in results:
+        parts.append(apply_line(wave, result))
+        if result.check_output:
+            parts.append(Quote(last_lines(result.check_output), "--json"))
 
-    rejected = [landing.status for landing in landings if read_record(landing.status.lane).rejection]
+    rejected = [result.status for result in results if read_record(result.status.lane).rejection]
     if rejected and not manner.undo:
         names = [status.lane.name for status in rejected] if manner.are_named else []
         parts.append(
             f"To send {count(len(rejected), 'lane')} back to mend that: {wave.command('resume', *names, '--wait')}"
         )
-    if any(landing.fate is Fate.RED_CHECK for landing in landings):
+    if any(result.fate is Fate.RED_CHECK for result in results):
         parts.append("If the check fails for reasons of your own, --no-check applies without it.")
 
-    done = sum(landing.is_applied or landing.fate is Fate.UNDONE for landing in landings)
-    parts.append(f"{wave.name}: {done} of {count(len(landings), 'lane')} {'undone' if manner.undo else 'applied'}")
+    done = sum(result.is_applied or result.fate is Fate.UNDONE for result in results)
+    parts.append(f"{wave.name}: {done} of {count(len(results), 'lane')} {'undone' if manner.undo else 'applied'}")
     return fit_quotes(parts)
 
 
-def apply_code(landings: Sequence[Landing]) -> Exit:
-    if any(landing.status.alive for landing in landings):
+def apply_code(results: Sequence[ApplyResult]) -> Exit:
+    if any(result.status.alive for result in results):
         return Exit.RUNNING
-    tried = [landing for landing in landings if landing.fate is not Fate.NOT_FINISHED]
-    return Exit.DONE if tried and all(landing.is_clean for landing in tried) else Exit.SUSPECT
+    tried = [result for result in results if result.fate is not Fate.SKIPPED]
+    return Exit.DONE if tried and all(result.is_clean for result in tried) else Exit.SUSPECT
 
 
 # ==== Releasing =======================================================================================================
@@ -8873,11 +8894,11 @@ def losses(status: Status, ledgers: Ledgers) -> Iterator[str]:
         return
 
     work = sealed_work(wave, lane)
-    if not status.record.passed_over and not ledgers.of(lane).has(work):
+    if not status.record.passed_over and not ledgers.of(lane).has_work(work):
         verb = "resume" if is_abandoned(status) else "apply"
         yield f"lane {lane.name} has unapplied work; run {wave.command(verb, lane.name)}"
 
-    survey = look_at_worktree(lane, work)
+    survey = restore_and_survey(lane, work)
     edits = hand_edits(lane, work, survey)
     if edits:
         remedy = f"to take that in, run {wave.command('check', lane.name)}"
@@ -8949,7 +8970,7 @@ def remove_work(wave: Wave, lane: Lane, ledgers: Ledgers) -> str | None:
         return None
 
     ledger = ledgers.of(lane)
-    is_held_unchanged = ledger.has_unchanged(work)
+    is_held_unchanged = ledger.has_work_verbatim(work)
     drop_refs(work, ledger)
     return None if is_held_unchanged else work.result
 
@@ -8967,7 +8988,7 @@ def tell_predecessor(status: Status, work_is_dropped: bool) -> None:
         return
     if record.successor:
         note(earlier, successor=record.successor, successor_id=record.successor_id)
-    elif status.unfinished or work_is_dropped:
+    elif status.needs_resume or work_is_dropped:
         note(earlier, successor=None, continued=False)
 
 
@@ -9506,6 +9527,7 @@ def run_kill(call: Call) -> Exit:
     """End lanes, and all that they started.
 
     Each gets one SIGTERM, and SIGKILL after killGraceMs. Their work can still be collected or resumed.
+    A lane that is committing its work finishes that first, and exit 3 means that it has not ended yet.
     """
     wave, names = named_lanes(call)
     followers = followers_of(wave, names)
@@ -9555,6 +9577,7 @@ def run_apply(call: Call) -> Exit:
 
     The lanes' checks first run on the merged files, away from your checkout. A lane that conflicts,
     or makes a check fail, changes nothing; resume sends it back. Your index and HEAD stay as they are.
+    Lanes that have not completed are skipped. That alone makes the exit 1 only if no other lane is left.
     """
     args = call.args
     wave, names = named_lanes(call)
@@ -9570,14 +9593,14 @@ def run_apply(call: Call) -> Exit:
         if branch and not args.undo:
             here = current_branch(Worktree(statuses[0].lane).repo) or "a detached HEAD"
             warn(f"this work was done for the branch {branch}, and you are on {here}")
-        landings = apply(statuses, manner)
+        results = apply(statuses, manner)
 
-    tried = [landing for landing in landings if landing.fate is not Fate.NOT_FINISHED]
+    tried = [result for result in results if result.fate is not Fate.SKIPPED]
     if args.json:
-        warn(*(landing_line(wave, landing) for landing in landings if landing.fate is Fate.NOT_FINISHED))
-    data = {"wave": wave.name, "lanes": [landing_json(wave, landing) for landing in tried]}
-    answer(call, data, apply_lines(wave, landings, manner))
-    return apply_code(landings)
+        warn(*(apply_line(wave, result) for result in results if result.fate is Fate.SKIPPED))
+    data = {"wave": wave.name, "lanes": [apply_json(wave, result) for result in tried]}
+    answer(call, data, apply_lines(wave, results, manner))
+    return apply_code(results)
 
 
 def release_each(call: Call, homes: Mapping[str, WorkDir]) -> Iterator[Release]:
@@ -9597,6 +9620,7 @@ def run_release(call: Call) -> Exit:
     """Delete ended waves, with their files, worktrees and refs.
 
     Without --force, it keeps a wave that has unread answers, or work that your checkout lacks.
+    The exception is a lane that failed its check, once apply has warned that its work will be dropped.
     """
     args = call.args
     if args.all == bool(args.words) or (args.force and args.all):

@@ -28,7 +28,7 @@ VERDICTS = {
     "an answer": (ANSWERED, {}, {}, "settled None completed"),
     "an answer, then a kill": (ANSWERED, {"stop": Stop.KILLED}, {}, "settled None completed"),
     "an answer, then another turn": ([*ANSWERED, STARTED[2]], {"code": -9}, {}, "failed crashed process_error"),
-    "an answer that is not sealed": (ANSWERED, {"unsealed": Step.PI}, {}, "failed crashed process_error"),
+    "an answer that is not sealed": (ANSWERED, {"step_to_seal": Step.PI}, {}, "failed crashed process_error"),
     "a check that passed": (ANSWERED, {"checked": True}, CHECK, "settled None completed"),
     "a check that failed": (ANSWERED, {"stop": Stop.CHECK}, CHECK, "settled None check_failed"),
     "a check that was killed": (ANSWERED, {"stop": Stop.KILLED}, CHECK, "failed killed aborted"),

@@ -43,7 +43,7 @@ def test_strays_are_ended_and_counted(each_system, ending):
     lane = box.ended()
     assert (lane["outcome"], lane["leftovers"]) == (ending, len(strays))
     assert not any(map(is_alive, strays)) and bystander.poll() is None
-    assert f"{len(strays)} leftovers ended" in box.run("collect", "w", code=None).stdout
+    assert f"ended {len(strays)} background jobs" in box.run("collect", "w", code=None).stdout
 
 
 def test_keep_background_spares_them_after_a_clean_finish_even_through_release(box):
