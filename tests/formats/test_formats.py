@@ -2,6 +2,7 @@
 
 The fixtures folder holds a wave of each format. They never change.
 Paths, the host, the guard and pi's prompt were scrubbed.
+support/changes.py names the last commit that wrote each older format.
 
 format-1-worktrees holds a whole project: its wave files, its commits, and the head and files of each checkout.
 The user has an uncommitted edit in sub/two.txt, git ignores *.log, and no patch has been applied.
@@ -15,19 +16,17 @@ The user has an uncommitted edit in sub/two.txt, git ignores *.log, and no patch
 import json
 import os
 import shutil
-import sys
 import threading
 from pathlib import Path
 
 import pytest
 
 import pmd
-from support import toolchain
+from support.changes import FORMAT_1_RELEASE, FORMAT_2_RELEASE, released_pmd
 from support.model import bash, say
 from support.sandbox import PATIENCE, is_alive, until, write
 
 WAVES = Path(__file__).parent / "fixtures"
-FORMAT_1_RELEASE = "83053e9"
 DELEGATE = "mechanic-90b04c"
 START = {"one.txt": "one\n", "sub/two.txt": "two\nuncommitted\n"}
 SECOND = {"first.txt": "first\nsecond\n", "second.txt": "second\n"}
@@ -60,16 +59,6 @@ def old_project(box):
         text = path.read_text("utf-8").replace("/project", str(box.project))
         write(box.work / path.name, text.replace('"elsewhere"', json.dumps(os.uname().nodename))).chmod(0o600)
     return box
-
-
-@pytest.fixture
-def released_pmd(box):
-    """The command that runs the last pmd that wrote format 1."""
-    shown = box.call(["git", "-C", toolchain.ROOT, "show", f"{FORMAT_1_RELEASE}:pmd.py"], code=None)
-    assert shown.returncode == 0, (
-        f"this test needs commit {FORMAT_1_RELEASE}; run it in a full clone (git fetch --unshallow)\n{shown.stderr}"
-    )
-    return [sys.executable, write(box.root / "released/pmd.py", shown.stdout)]
 
 
 def users_files(box):
@@ -214,14 +203,16 @@ def test_an_old_lanes_patch_holds_only_its_own_work_after_its_continuation_is_re
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("ending", "outcome", "code"), [("wait", "completed", 0), ("kill", "aborted", 1)])
-def test_a_wave_that_the_released_pmd_still_runs_is_seen_to_its_end(real_repo, released_pmd, ending, outcome, code):
+@pytest.mark.parametrize("release", [FORMAT_1_RELEASE, FORMAT_2_RELEASE], ids=["format 1", "format 2"])
+def test_a_wave_that_a_released_pmd_still_runs_is_seen_to_its_end(real_repo, release, ending, outcome, code):
     box, go = real_repo, threading.Event()
     write(box.project / "sub/two.txt", START["sub/two.txt"])
     steps = {"tree": "echo more >> one.txt; echo new > new.txt", "plain": "true"}
     scripts = {name: box.model.script(bash(step, "So far."), say("Done.", before=go)) for name, step in steps.items()}
     lanes = [{"name": name, "brief": script.brief, "worktree": name == "tree"} for name, script in scripts.items()]
     spec = json.dumps({"wave": "old", "lanes": lanes})
-    box.call([*released_pmd, "dispatch", "--spec", "-", "--tools", "bash"], stdin=spec)
+    with released_pmd(box, release):
+        box.run("dispatch", "--spec", "-", "--tools", "bash", stdin=spec)
     until(lambda: all(len(script.requests) == 2 for script in scripts.values()))
     until(lambda: [lane["turns"] for lane in box.json("status", "old")["lanes"]] == [1, 1])
 

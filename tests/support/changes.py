@@ -13,6 +13,7 @@ from .wires import messages_of
 
 START = {"one.txt": "one\n", "sub/two.txt": "two\n"}
 GIT = "git -c user.name=lane -c user.email=lane@localhost"
+# The last released commit that wrote each format.
 FORMAT_1_RELEASE = "83053e9"
 FORMAT_2_RELEASE = "b74b878"
 
