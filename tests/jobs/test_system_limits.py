@@ -42,11 +42,11 @@ def test_a_wave_that_the_limit_on_processes_cannot_hold_is_refused_with_a_pace_t
     assert "40 completed" in box.run("dispatch", "w", *LANES, "--jobs", jobs, "--wait", PATIENCE).stdout
 
 
-def test_a_wave_that_no_pace_would_fit_is_to_be_split(box):
+def test_a_wave_that_no_pace_would_fit_is_to_have_fewer_lanes(box):
     stand_in.install(box)
     leave_room_for(box, 39)
     error = box.refused("dispatch", "w", *LANES)
-    assert "smaller waves" in error
+    assert "fewer lanes" in error
     assert "--jobs" not in error
     box.run("dispatch", "w", *LANES[:2], "--wait", PATIENCE)
 
