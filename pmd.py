@@ -3682,7 +3682,7 @@ def read_record(lane: Lane) -> Record:
     """A lane's record. A fact that is damaged counts as not given."""
     facts = read_facts(lane)
     if facts.get("unsealedSince"):  # as format 2 has it
-        facts["step_to_seal"] = Step.PI
+        facts["stepToSeal"] = Step.PI
 
     rules = {field: rule for field, rule in RECORD_RULES.items() if camel(field) in facts}
     sound = {field: rule for field, rule in rules.items() if rule.accepts(facts[camel(field)])}
