@@ -1,6 +1,5 @@
 """Ways to set up a user's repository, and to see what became of a lane's work."""
 
-import os
 import shutil
 import sys
 from contextlib import contextmanager
@@ -159,18 +158,6 @@ def add_submodule(box):
     box.git("commit", "-qam", "Add dep")
     shutil.rmtree(origin)
     return second
-
-
-def git_with_reftable():
-    """The path of a git that can keep refs in a reftable: this machine's, or else conda-forge's."""
-    version = toolchain.output_of("git", "--version").split()[2]
-    if toolchain.version_of(version) >= (2, 45):
-        return shutil.which("git")
-    folder = toolchain.TOOLS / "git"
-    if not (folder / ".installed").exists() and not shutil.which("micromamba"):
-        sys.exit("This test needs git 2.45 or newer. Install it, or micromamba, which can fetch it.")
-    create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", "git>=2.45"]
-    return os.fspath(toolchain.once(folder, "git", create) / "bin/git")
 
 
 @contextmanager

@@ -42,15 +42,20 @@ def once(folder, wanted, *commands):
     return folder
 
 
+def from_conda_forge(name, package, label, need):
+    """The path of a program that this machine lacks. `need` tells a user without micromamba what to install."""
+    folder = TOOLS / name
+    if not (folder / ".installed").exists() and not shutil.which("micromamba"):
+        sys.exit(f"{need}. Install it, or micromamba, which can fetch it.")
+    create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", package]
+    return once(folder, label, create) / "bin" / name
+
+
 def node():
     """The path of a Node that is new enough for pi."""
     if version_of(output_of("node", "--version")) >= (22, 19):
         return Path(output_of("node", "-p", "process.execPath"))
-    folder = TOOLS / "node"
-    if not (folder / ".installed").exists() and not shutil.which("micromamba"):
-        sys.exit("pi needs Node 22.19 or newer. Install it, or micromamba, which can fetch it.")
-    create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", "nodejs=22"]
-    return once(folder, "Node 22", create) / "bin/node"
+    return from_conda_forge("node", "nodejs=22", label="Node 22", need="pi needs Node 22.19 or newer")
 
 
 def npm(*words):
@@ -111,9 +116,12 @@ def program(name):
     found = shutil.which(name)
     if found:
         return Path(found)
+    return from_conda_forge(name, name, label=name, need=f"This test needs {name}")
 
-    folder = TOOLS / name
-    if not (folder / ".installed").exists() and not shutil.which("micromamba"):
-        sys.exit(f"This test needs {name}. Install it, or micromamba, which can fetch it.")
-    create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", name]
-    return once(folder, name, create) / "bin" / name
+
+def git_with_reftable():
+    """The path of a git that can keep refs in a reftable: this machine's, or else conda-forge's."""
+    version = output_of("git", "--version").split()[2]
+    if version_of(version) >= (2, 45):
+        return Path(shutil.which("git"))
+    return from_conda_forge("git", "git>=2.45", label="git", need="This test needs git 2.45 or newer")

@@ -5,9 +5,10 @@ import time
 
 import pytest
 
-from support.changes import GIT, START, Tally, add_origin, git_with_reftable, outcomes, text_under_refs
+from support.changes import GIT, START, Tally, add_origin, outcomes, text_under_refs
 from support.checkouts import Gate, assert_nothing_is_left, commit, files, git_lfs, lanes, work, worktree
 from support.sandbox import PATIENCE, write
+from support.toolchain import git_with_reftable
 
 COMMIT_ON_A_BRANCH = f"git checkout -qb fix; echo fixed > fix.txt; git add fix.txt; {GIT} commit -qm Fix"
 
