@@ -1,0 +1,42 @@
+"""A checkout in which `apply` has swapped only some files is not believed until `apply` has run again."""
+
+from support.changes import START, applied, wave_names
+from support.checkouts import assert_nothing_is_left, files, lanes, work
+
+DIE_AT_THE_SECOND_FILE = """
+import os, signal
+caller = os.getpid()
+real_rename = os.rename
+
+def rename(source, target):
+    if source.endswith("/project/sub/two.txt"):
+        os.kill(caller, signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
+    real_rename(source, target)
+
+os.rename = rename
+"""
+
+
+def cut_off_apply(repo):
+    usual = repo.command
+    repo.patch_pmd(DIE_AT_THE_SECOND_FILE)
+    repo.run("apply", "w", code=None)
+    repo.command = usual
+
+
+def test_release_and_dispatch_refuse_until_apply_has_run_again(repo):
+    work(repo, a="echo lane | tee one.txt sub/two.txt")
+    cut_off_apply(repo)
+    assert (repo.project / "one.txt").read_text() == "lane\n"
+    assert (repo.project / "sub/two.txt").read_text() == START["sub/two.txt"]
+
+    assert "cut off" in repo.refused("release", "w")
+    assert "cut off" in repo.refused("dispatch", "next", *lanes(repo, a="true"), "--worktree")
+
+    assert applied(repo, "w") == {"a": True}
+    assert files(repo.project) == {"one.txt": "lane\n", "sub/two.txt": "lane\n"}
+    assert wave_names(repo) == ["w"]
+    work(repo, "next", a="true")
+    repo.run("release", "--all")
+    assert_nothing_is_left(repo)
