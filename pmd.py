@@ -1494,9 +1494,12 @@ pmd dispatch survey api='Map the API' db=@brief.md --wait
 # --prepare installs the dependencies. --check must pass; $PMD_BASE is the lane's start.
 pmd dispatch fix a='...' b='...' --tools read,edit,write,bash --worktree --prepare 'npm ci' \\
   --check 'npm test && git diff --quiet $PMD_BASE -- tests/golden' --wait
-pmd apply fix            # checks the merged files, and lands what passes as unstaged edits
-pmd resume fix --wait    # sends back each lane that stopped early, conflicted or failed a check. Then apply fix again.
-pmd release --all        # deletes every wave that is finished and applied
+# Merge the lanes, run --prepare and --check on the merged files in a copy, and land what passes as unstaged edits.
+# Nothing is committed or installed in the checkout.
+pmd apply fix
+# Send back each lane that stopped early, conflicted or broke a check. The new wave is fix-2, but go on saying fix.
+pmd resume fix --wait && pmd apply fix
+pmd release --all    # deletes every wave that is finished, read and applied
 # One lane for each file, for $5 in all. The item follows the brief, and a check sees it as $PMD_ITEM.
 pmd dispatch migrate --each 'Migrate this file:' src/*.js --tools read,edit --worktree --budget 5 --wait
 # Review by running the change: a new lane gets the patch of fix/a. Never apply the reviewer.
@@ -1514,9 +1517,11 @@ pmd dispatch --spec - --tools read,edit --worktree --wait \\
 ```
 
 - Grant the fewest tools; the default is read,grep,find,ls. Bound lanes with `--deadline 10m`, `--max-turns N` or
-  `--max-cost USD`. Flags on `resume` override a lane's settings, and a resumed wave gets a fresh budget.
+  `--max-cost USD`. Costs can overshoot by one reply for each working lane. On `resume`, the limits and the budget
+  start afresh, and flags override them.
 - Exit 0: done. 1: a lane has not completed, or could not be merged. 2: refused, with the remedy. 3: still running.
-- `pmd status` lists the waves: what each was for, its branch, and what is unfinished, uncollected or unapplied.
+- `pmd status` lists the waves: what each was for, and what is unfinished (`resume`), uncollected (`collect --print`)
+  or unapplied (`apply`). If it names another branch, switch to that first: `apply` merges into the current one.
 - `pmd apply fix a` takes one lane, and `--undo` takes it out again. `release WAVE --force` drops what is unapplied.
 - `pmd check fix` takes in your edits to a lane's worktree, and checks again with no model call. `--check CMD`
   corrects the command.
@@ -2736,10 +2741,13 @@ def models_of(statuses: Iterable[Status]) -> list[str]:
     return sorted({status.progress.model for status in statuses} - {""})
 
 
-def totals_line(wave: Wave, statuses: Sequence[Status]) -> str:
+def totals_line(wave: Wave, statuses: Sequence[Status], branch: str | None = None) -> str:
+    """`branch` is the wave's, if the checkout is now on another."""
     models = models_of(statuses)
     model = models[0] if len(models) == 1 else None
     parts = [outcomes_text(statuses), model, tokens_text(statuses), cached_text(statuses), cost_text(statuses)]
+    if branch:
+        parts.append(f"for branch {branch}, which you are not on")
     return f"{wave.name}: {joined(' · ', parts)}"
 
 
@@ -2850,7 +2858,7 @@ def status_cells(status: Status, with_model: bool, narrow: bool) -> list[str]:
 
 
 def status_lines(wave: Wave, statuses: Sequence[Status], narrow: bool = False, branch: str | None = None) -> list[Line]:
-    """A row for each lane, and the totals. `branch` is the wave's, if the checkout is now on another."""
+    """A row for each lane, and the totals."""
     groups = alike(statuses)
     singles = [group[0] for group in groups if len(group) == 1]
     with_model = len(models_of(statuses)) > 1
@@ -2858,7 +2866,7 @@ def status_lines(wave: Wave, statuses: Sequence[Status], narrow: bool = False, b
 
     lines = [Line(row, status) for row, status in zip(rows, singles)]
     lines += [Line(shared_line(group)) for group in groups if len(group) > 1]
-    lines.append(Line(joined(" · ", [totals_line(wave, statuses), branch and f"for branch {branch}"])))
+    lines.append(Line(totals_line(wave, statuses, branch)))
     return lines
 
 
@@ -3134,7 +3142,7 @@ def resume_flags(wave: Wave, statuses: Sequence[Status]) -> list[str]:
     return [*flags, "--wait"]
 
 
-def next_steps(wave: Wave, results: Sequence[Collected]) -> Iterator[str]:
+def next_steps(wave: Wave, results: Sequence[Collected], job: Wave) -> Iterator[str]:
     """The commands that take the job further. They name lanes only where the wave's name would mean others too."""
     is_whole_wave = len(results) == len(wave.lanes)
     current = [result for result in results if not result.status.record.successor]
@@ -3151,10 +3159,10 @@ def next_steps(wave: Wave, results: Sequence[Collected]) -> Iterator[str]:
             ready[name] = result.change.files
     contested = [name for name, lanes in Counter(chain(*ready.values())).items() if lanes > 1]
     if contested:
-        yield f"Several lanes change {listing(contested, 3)}; to take only one, name it after the wave."
+        yield f"Several lanes change {listing(contested, 3)}. apply merges them all, unless you name a lane."
     if ready:
         names = [] if is_whole_wave else list(ready)
-        yield f"Apply: {wave.command('apply', *names)}"
+        yield f"Apply: {job.command('apply', *names)}"
 
     unfinished = [result.status for result in current if result.status.needs_resume]
     mendable = [status for status in unfinished if not is_context_full(status.progress)]
@@ -3177,7 +3185,8 @@ def fit_quotes(parts: Sequence[str | Quote]) -> list[str]:
     return [lines[index] for index in sorted(lines) if lines[index]]
 
 
-def collect_lines(wave: Wave, results: Sequence[Collected], conclusion: str | None = None) -> list[str]:
+def collect_lines(wave: Wave, results: Sequence[Collected], job: Wave, conclusion: str) -> list[str]:
+    """The report. `job` is the wave that this one resumes, or else this one; `apply` on it reaches every lane."""
     statuses = [result.status for result in results]
     result_of = {result.status.lane.name: result for result in results}
     wide = len(results) > WIDE
@@ -3195,9 +3204,8 @@ def collect_lines(wave: Wave, results: Sequence[Collected], conclusion: str | No
 
     if wide:
         parts.append(file_patterns(wave, results))
-    parts += next_steps(wave, results)
+    parts += next_steps(wave, results, job)
 
-    conclusion = conclusion or totals_line(wave, statuses)
     if exit_code(statuses) is Exit.RUNNING:
         conclusion += f". Next: {wave.command('collect', '--wait')}"
     return fit_quotes([*parts, conclusion])
@@ -5385,7 +5393,7 @@ def extra_files(repo: str, origin: str, work_dir: str) -> Extras:
     return Extras(unique(wanted), sorted(venvs))
 
 
-def lacking(snapshot: Snapshot, work_dir: str) -> Iterator[str]:
+def lacking(snapshot: Snapshot, work_dir: str, is_prepared: bool) -> Iterator[str]:
     """Says what the worktrees that start from a snapshot will not have."""
     repo = snapshot.repo
     git = Git.of(repo)
@@ -5405,10 +5413,12 @@ def lacking(snapshot: Snapshot, work_dir: str) -> Iterator[str]:
 
     is_setup = re.compile(rf"(^|/)(\.pi/|({'|'.join(RULE_FILES)})$)").search
     ignored = [name for name in ignored if not is_setup(name) and not is_inside(f"{repo}/{name}", work_dir)]
-    ignored = [name for name in ignored if "/" not in name[:-1] or not CACHES.search(name)]
+    ignored = [name for name in ignored if not (CACHES.search(name) and (is_prepared or "/" in name[:-1]))]
     if ignored:
         names = sorted(ignored, key=lambda name: name[:-1].count("/"))
-        remedy = "If lanes need them, use --prepare to install, or .worktreeinclude to copy"
+        remedy = "If lanes need them, list them in .worktreeinclude"
+        if not is_prepared:
+            remedy += ", or install them with --prepare"
         yield f"Ignored, so not in the worktrees: {listing(names, 20)}. {remedy}."
 
     for name in snapshot.tracked.submodules:
@@ -6606,6 +6616,33 @@ def successor_of(wave: Wave, record: Record) -> Wave | None:
     return later if later.id == record.successor_id else None
 
 
+def predecessor_of(wave: Wave, lane: Lane) -> tuple[Wave, Lane] | None:
+    """The lane that `resume` made this one for, unless that has been released."""
+    if not lane.resumes:
+        return None
+    wave_name, _, lane_name = lane.resumes.partition("/")
+    try:
+        earlier_wave = read_wave(wave.home, wave_name)
+        [earlier] = select_lanes(earlier_wave, [lane_name])
+    except Refusal:
+        return None
+
+    leads_here = read_record(earlier).successor_id == wave.id and earlier_wave.owner.started_at < wave.owner.started_at
+    return (earlier_wave, earlier) if leads_here else None
+
+
+def first_wave_of(wave: Wave) -> Wave:
+    """The oldest wave from which `resume` leads to all of this one's lanes."""
+    lane = wave.lanes[0]
+    names = {each.name for each in wave.lanes}
+    first = wave
+    while found := predecessor_of(wave, lane):
+        wave, lane = found
+        if names <= {each.name for each in wave.lanes}:
+            first = wave
+    return first
+
+
 class Lineage:
     """Follows lanes to the newest wave in which `resume` has carried each on, and keeps those waves locked."""
 
@@ -7233,6 +7270,7 @@ def start_supervisors(
 # ==== Dispatching =====================================================================================================
 
 MAX_BRIEFS = 100 * 2**20  # characters in all of a wave's briefs
+IGNORE_FILES = {".gitignore": b"*\n", ".ignore": b"/*.*\n"}  # outside a repository, pi's grep heeds only .ignore
 MAX_ITEM = 4096  # characters
 LOOKS_LIKE_A_PATH = r"(?i)@|(\.{0,2}|~)/\S+|[^\s:]+\.(md|markdown|txt|rst)"
 
@@ -7553,7 +7591,7 @@ def open_worktrees(orders: Sequence[Order]) -> tuple[dict[str, Opening], list[st
         if lane.site.repo not in fresh:
             start = commit_snapshot(ledger.git, ledger.snapshot.tree)
             fresh[lane.site.repo] = Opening({Part.START: start}, ledger.git.branch())
-            notices += lacking(ledger.snapshot, os.path.dirname(lane.stem))
+            notices += lacking(ledger.snapshot, os.path.dirname(lane.stem), bool(lane.prepare))
         openings[lane.name] = fresh[lane.site.repo]
     return openings, notices
 
@@ -7619,10 +7657,12 @@ def make_work_dir(folder: str) -> None:
     with refusing(f"create {folder}", "choose another --work-dir"):
         is_ours = not os.path.isdir(folder) or folder.endswith("/" + DEFAULT_WORK_DIR)
         os.makedirs(folder, 0o700, exist_ok=True)
-    if not is_ours:
-        return
+    if is_ours:
+        hide_work_dir(folder)
 
-    for name, pattern in ((".gitignore", b"*\n"), (".ignore", b"/*.*\n")):  # outside a repository, grep heeds .ignore
+
+def hide_work_dir(folder: str) -> None:
+    for name, pattern in IGNORE_FILES.items():
         with suppress(Refusal):  # it exists, or the manifest is about to fail in the same way
             create(f"{folder}/{name}", [pattern])
 
@@ -8593,7 +8633,9 @@ class Examiner:
 
         if (trial, tree) not in self.failures:
             with_folders = [owner for owner in owners if Worktree(owner.status.lane).is_held()]
-            warn(f"checking your files with {count(len(lanes), 'lane')} merged: {one_line(trial.check, 200)}")
+            merged = listing([lane.status.lane.name for lane in lanes], 4)
+            subject = f"{one_line(trial.item, 100)} in a copy" if trial.item else "a copy"
+            warn(f"checking {subject} of your files, with {merged} merged: {one_line(trial.check, 100)}")
             self.failures[trial, tree] = self.examine((with_folders or owners)[-1], tree)
         return self.failures[trial, tree]
 
@@ -8722,7 +8764,8 @@ def result_of_step(step: MergeStep, ledger: Ledger, manner: Manner) -> ApplyResu
     strays = read_record(status.lane).strays
     remark = f"; not merged: {listing(strays)}" if strays else ""
     if step.after != step.before:
-        return ApplyResult(status, Fate.APPLIED, "applied" + remark)
+        passed = "; the check passed" if status.lane.check and manner.runs_checks else ""
+        return ApplyResult(status, Fate.APPLIED, f"applied{passed}{remark}")
     if work.tree == tree_of(ledger.git, work.start):
         return ApplyResult(status, Fate.EMPTY, "it changed nothing" + remark)
     return ApplyResult(status, Fate.PRESENT, "already in your checkout" + remark)
@@ -8877,10 +8920,18 @@ class WouldLose(Refusal):
     """A refusal to release that --force overrides."""
 
 
+class Dropped(NamedTuple):
+    """A result that the checkout does not hold unchanged, and whose ref has been deleted."""
+
+    lane: str
+    commit: str
+    was_delivered: bool  # the checkout has it in a later form
+
+
 class Release(NamedTuple):
     wave: str
     kept: Sequence[str] = ()  # artifacts and patches that the user has edited
-    dropped: Mapping[str, str] = {}  # for each lane whose result the checkout does not hold unchanged: its commit
+    dropped: Sequence[Dropped] = ()
     reasons: Sequence[str] = ()  # why it was not released
 
 
@@ -8946,7 +8997,7 @@ def drop_refs(work: Work, ledger: Ledger) -> None:
     git.update_refs(dict.fromkeys(ref_name(each.mark, part) for each in needless for part in Part))
 
 
-def remove_work(wave: Wave, lane: Lane, ledgers: Ledgers) -> str | None:
+def remove_work(wave: Wave, lane: Lane, ledgers: Ledgers) -> Dropped | None:
     """Delete a lane's worktree and refs. Gives its result, if the checkout does not hold that unchanged."""
     worktree = Worktree(lane)
     work = None
@@ -8970,22 +9021,19 @@ def remove_work(wave: Wave, lane: Lane, ledgers: Ledgers) -> str | None:
         return None
 
     ledger = ledgers.of(lane)
-    is_held_unchanged = ledger.has_work_verbatim(work)
+    dropped = None if ledger.has_work_verbatim(work) else Dropped(lane.name, work.result, ledger.has_work(work))
     drop_refs(work, ledger)
-    return None if is_held_unchanged else work.result
+    return dropped
 
 
 def tell_predecessor(status: Status, work_is_dropped: bool) -> None:
     """Where a lane that `resume` made goes, the one before it leads to the one after it, or is the newest again."""
-    record = status.record
-    wave_name, _, lane_name = (status.lane.resumes or "").partition("/")
-    try:
-        [earlier] = select_lanes(read_wave(status.wave.home, wave_name), [lane_name])
-    except Refusal:  # it has been released
+    found = predecessor_of(status.wave, status.lane)
+    if not found:
         return
 
-    if read_record(earlier).successor_id != status.wave.id:
-        return
+    _, earlier = found
+    record = status.record
     if record.successor:
         note(earlier, successor=record.successor, successor_id=record.successor_id)
     elif status.needs_resume or work_is_dropped:
@@ -8994,20 +9042,17 @@ def tell_predecessor(status: Status, work_is_dropped: bool) -> None:
 
 def delete_wave(wave: Wave, statuses: Sequence[Status], ledgers: Ledgers) -> Release:
     """The manifest goes last, so that a release which is cut off can be run again."""
-    dropped = {}
     for status in statuses:
         if status.lane.resumes:
             tell_predecessor(status, is_unapplied(status, ledgers))
-    for lane in wave.lanes:
-        if lane.site and (commit := remove_work(wave, lane, ledgers)):
-            dropped[lane.name] = commit
+    removed = [remove_work(wave, lane, ledgers) for lane in wave.lanes if lane.site]
 
     delivered = [lane.path(suffix) for lane in wave.lanes for suffix in (ARTIFACT, PATCH)]
     own = [lane.path(suffix) for suffix in LANE_FILES for lane in wave.lanes]
     with holding(wave, fcntl.LOCK_EX):
         for path in [*filter(is_ours, delivered), *own, *map(wave.file, WAVE_FILES)]:
             remove(path)
-    return Release(wave.name, list(filter(os.path.lexists, delivered)), dropped)
+    return Release(wave.name, list(filter(os.path.lexists, delivered)), list(filter(None, removed)))
 
 
 def release(home: WorkDir, name: str, ledgers: Ledgers, force: bool, is_named: bool) -> Release:
@@ -9040,10 +9085,28 @@ def release(home: WorkDir, name: str, ledgers: Ledgers, force: bool, is_named: b
         return delete_wave(wave, statuses, ledgers)
 
 
+def remove_empty_work_dir(folder: str) -> None:
+    """Remove the default work directory once it holds only the files with which it hides itself."""
+    is_empty = set(list_folder(folder)) == IGNORE_FILES.keys()
+    if not is_empty or not folder.endswith("/" + DEFAULT_WORK_DIR):
+        return
+    if any(read_own(f"{folder}/{name}") != patterns for name, patterns in IGNORE_FILES.items()):
+        return
+
+    for name in IGNORE_FILES:
+        remove(f"{folder}/{name}")
+    try:
+        os.rmdir(folder)
+    except FileNotFoundError:  # another release came first
+        pass
+    except OSError:  # a dispatch has come in between
+        hide_work_dir(folder)
+
+
 def release_json(result: Release) -> Json:
     if result.reasons:
         return {"wave": result.wave, "released": False, "reasons": result.reasons}
-    commits = {"commits": result.dropped} if result.dropped else {}
+    commits = {"commits": {each.lane: each.commit for each in result.dropped}} if result.dropped else {}
     return {"wave": result.wave, "released": True, "kept": result.kept, **commits}
 
 
@@ -9051,8 +9114,12 @@ def release_lines(home: WorkDir, results: Sequence[Release], are_named: bool) ->
     for result in results:
         for path in result.kept:
             yield f"kept {home.nearby(path)}, which you wrote"
-        for name, commit in result.dropped.items():
-            yield f"dropped {result.wave}/{name} ({commit}); git cherry-pick can bring it back until git gc prunes it"
+        for dropped in result.dropped:
+            address = f"{result.wave}/{dropped.lane}"
+            if dropped.was_delivered:
+                yield f"{address} is in your checkout in a later form; its own was {dropped.commit}"
+            else:
+                yield f"dropped the work of {address}. Until git gc prunes it: git cherry-pick {dropped.commit}"
         if are_named and not result.reasons:
             yield f"{result.wave}: released"
         elif not are_named and result.reasons:
@@ -9208,7 +9275,10 @@ def show_status(call: Call, wave: Wave, statuses: Sequence[Status], screen: Scre
 
 
 def report(call: Call, wave: Wave, results: Sequence[Collected]) -> Exit:
-    lines = [] if call.args.json else collect_lines(wave, results)
+    lines = []
+    if not call.args.json:
+        totals = totals_line(wave, [result.status for result in results], other_branch(wave.lanes))
+        lines = collect_lines(wave, results, first_wave_of(wave), totals)
     answer(call, collect_json(wave, results), lines)
     return collect_code(results)
 
@@ -9376,7 +9446,7 @@ def run_delegate(call: Call) -> Exit:
 
     results = collect(wave, followers, with_text=True)
     summary, conclusion = delegate_summary(results[0].status)
-    answer(call, collect_json(wave, results) | summary, collect_lines(wave, results, conclusion))
+    answer(call, collect_json(wave, results) | summary, collect_lines(wave, results, wave, conclusion))
     return collect_code(results)
 
 
@@ -9634,6 +9704,9 @@ def run_release(call: Call) -> Exit:
         homes = dict.fromkeys(wave_names(list_folder(call.home.path)), call.home)
 
     results = list(release_each(call, homes))
+    for home in set(homes.values()):
+        remove_empty_work_dir(home.path)
+
     lines = release_lines(call.home, results, are_named=not args.all)
     if len(homes) == 1 and not args.all:
         Faults(results[0].reasons).refuse()
