@@ -2974,7 +2974,7 @@ def overview_lines(home: WorkDir, summaries: Sequence[Summary]) -> list[str]:
 class Change(NamedTuple):
     """A lane's result, for its report."""
 
-    commit: str
+    commit: str | None  # unless it changed nothing
     patch: str  # the file's path
     files: Sequence[str]
     added: int  # lines
@@ -3063,7 +3063,8 @@ def excerpt(text: str, allowance: int, source: str) -> str:
 
 def heading(result: Collected, wide: bool, with_model: bool) -> str:
     status = result.status
-    facts = [status.outcome, one_line(status.lane.item or "", 200), status.progress.model if with_model else None]
+    item = status.lane.item if status.lane.item != status.lane.name else None
+    facts = [status.outcome, one_line(item or "", 200), status.progress.model if with_model else None]
     if wide:
         facts += [change_summary(result.change), *result.notes, status.verdict.error or activity(status)]
         facts.append(sequel_text(status.record))
@@ -3101,7 +3102,7 @@ def quotes(result: Collected, wide: bool) -> Iterator[str | Quote]:
 
 
 def change_lines(home: WorkDir, change: Change) -> Iterator[str]:
-    if change.files:
+    if change.commit:
         yield change.diffstat
         yield f"Commit: {change.commit[:12]} · Patch: {home.nearby(change.patch)}"
     else:
@@ -3159,7 +3160,7 @@ def next_steps(wave: Wave, results: Sequence[Collected], job: Wave) -> Iterator[
             ready[name] = result.change.files
     contested = [name for name, lanes in Counter(chain(*ready.values())).items() if lanes > 1]
     if contested:
-        yield f"Several lanes change {listing(contested, 3)}. apply merges them all, unless you name a lane."
+        yield f"Several lanes change {listing(contested, 3)}. To take only one: {job.command('apply', 'LANE')}"
     if ready:
         names = [] if is_whole_wave else list(ready)
         yield f"Apply: {job.command('apply', *names)}"
@@ -4844,6 +4845,22 @@ def without_pushing(settings: Sequence[tuple[str, str]]) -> list[tuple[str, str]
     return [*kept, *blocks, (f"url.{NO_PUSH}: .pushinsteadof", "")]
 
 
+class Part(Word):
+    """A lane's refs in the user's repository, each refs/pmd/<its mark>/<part>. They keep its commits from git gc."""
+
+    START = "start"
+    RESULT = "result"  # its parent is the start
+    SEEN = "seen"  # the worktree's files as pmd last saw them
+    HEAD = "head"  # an earlier result, at which the worktree's repository began
+    CARRIED = "carried"  # only for a continuation. Its tree is Work.bare, and its parents are Work.carried.
+    LANDED = "landed"  # only once it has been applied. It holds a `Landed`: the base as its tree, the rest as parents.
+    OLD_BASE = "base"  # only before format 3
+
+
+def ref_name(mark: str, part: Part) -> str:
+    return f"refs/pmd/{mark}/{part}"
+
+
 class LaneRepository:
     """The repository in a worktree, or in one of its submodules. Writing it by hand is quicker than a clone."""
 
@@ -5295,7 +5312,10 @@ class Worktree:
             self.git.run("checkout-index", "--ignore-skip-worktree-bits", "-z", "--stdin", feed=nul_ended(missing))
 
     def attach(self, start: str, head: str, anew: bool = False) -> None:
-        """Give the folder a repository at `head`: the start, or a commit on it. One with this start stays as it is."""
+        """Give the folder a repository at `head`: the start, or a commit on it.
+
+        One that already began at this very start stays as it is, with the lane's own commits.
+        """
         repository = self.repository
         beginning = f"{start} {self.repo}"
         if os.path.isfile(f"{self.path}/.git"):  # format 1 had linked worktrees
@@ -5312,7 +5332,9 @@ class Worktree:
             repository.reset_to(head)
 
         shutil.copy2(self.index_file, f"{self.path}/.git/index")
-        repository.write("pmd-start", beginning)
+        repository.write("pmd-start", beginning if head == start else "")
+        if head != start:
+            repository.users.update_refs({ref_name(self.lane.mark, Part.HEAD): head})
 
     def copy_extras(self) -> set[str]:
         """Copy the ignored files that lanes get, where the folder lacks them."""
@@ -5431,21 +5453,6 @@ def lacking(snapshot: Snapshot, work_dir: str, is_prepared: bool) -> Iterator[st
 # ==== Results =========================================================================================================
 
 
-class Part(Word):
-    """A lane's refs in the user's repository, each refs/pmd/<its mark>/<part>. They keep its commits from git gc."""
-
-    START = "start"
-    RESULT = "result"  # its parent is the start
-    SEEN = "seen"  # the worktree's files as pmd last saw them
-    CARRIED = "carried"  # only for a continuation. Its tree is Work.bare, and its parents are Work.carried.
-    LANDED = "landed"  # only once it has been applied. It holds a `Landed`: the base as its tree, the rest as parents.
-    OLD_BASE = "base"  # only before format 3
-
-
-def ref_name(mark: str, part: Part) -> str:
-    return f"refs/pmd/{mark}/{part}"
-
-
 class Landed(NamedTuple):
     """How `apply` landed a lane's work."""
 
@@ -5527,10 +5534,10 @@ def commit_as_user(git: Git, tree: str, start: str, message: str, date: str | No
         return git.commit(tree, [start], message, pmd_identity(date or f"@{int(time.time())} +0000"))
 
 
-def reparent(git: Git, commit: str, parent: str, message: str | None = None) -> str:
-    """A commit's files on another parent. It gets the same id each time."""
-    tree, seconds, own_message = git.describe(commit, "%T %ct %B").split(" ", 2)
-    return commit_as_user(git, tree, parent, message or own_message.strip(), f"@{seconds} +0000")
+def reparent(git: Git, commit: str, parent: str) -> str:
+    """A result on another parent. It gets the same id each time."""
+    tree, seconds, message = git.describe(commit, "%T %ct %B").split(" ", 2)
+    return commit_as_user(git, tree, parent, message.strip(), f"@{seconds} +0000")
 
 
 def default_message(lane: Lane) -> str:
@@ -7513,7 +7520,8 @@ def clashes(wave: Wave) -> Iterator[str]:
     paths = [wave.file(suffix) for suffix in WAVE_FILES]
     paths += [lane.path(suffix) for lane in wave.lanes for suffix in (*LANE_FILES, ARTIFACT, PATCH)]
     if os.path.lexists(wave.file(MANIFEST)):
-        yield f"wave {wave.name} is in use; choose a free name, such as {free_name(wave.name, wave.home.path)}"
+        free = free_name(wave.name, wave.home.path)
+        yield f"wave {wave.name} is in use; release it, or choose a free name such as {free}"
     elif taken := list(filter(os.path.lexists, paths)):
         yield f"{listing(taken, 3)} would be overwritten; rename the wave or lane, or move them"
 
@@ -7902,8 +7910,6 @@ def collect_change(wave: Wave, lane: Lane, ledgers: Ledgers) -> Change:
     if work.carried:
         base = work.landed.base if work.landed else ledger.base_of(work)
     commit = work.result if base == start else reparent(git, work.result, wrap(git, base, work.start))
-    if work.result == work.start:  # so that `git show` shows that it changed nothing
-        commit = reparent(git, work.start, work.start, default_message(lane))
 
     large = write_patch(lane, git, base, work.tree)
     stat = ("diff-tree", "-r", "--find-renames", base, work.tree)
@@ -7915,7 +7921,7 @@ def collect_change(wave: Wave, lane: Lane, ledgers: Ledgers) -> Change:
     carries = bool(work.carried) and base == start == work.bare
     worktree = Worktree(lane)
     return Change(
-        commit=commit,
+        commit=commit if files else None,
         patch=lane.path(PATCH),
         files=files,
         added=sum(int(added) for added, _ in lines),
@@ -8420,7 +8426,7 @@ def untracked_in_the_way(ledger: Ledger, base: str, merged: Merge) -> list[str]:
 def conflict_result(status: Status, conflicts: Sequence[str], blocked: Sequence[str], manner: Manner) -> ApplyResult:
     wave = status.wave
     name = status.lane.name
-    message = f"nothing changed; it conflicts in {listing(conflicts, 40)}"
+    message = f"left out: it conflicts in {listing(conflicts, 40)}"
     if blocked:
         message += f". Untracked files are never overwritten: {listing(blocked, 40)}"
     else:
@@ -8456,7 +8462,7 @@ def merge_lane(candidate: Candidate, ledger: Ledger, manner: Manner) -> MergeSte
     blocked = untracked_in_the_way(ledger, base, merged)
     hidden = [name for name in blocked if name not in ledger.snapshot.untracked and is_file(f"{git.folder}/{name}")]
     if hidden:  # no snapshot has these, so the lane could never be shown the conflict
-        return ApplyResult(status, Fate.BLOCKED, f"nothing changed: {listing(hidden)} {NOT_OURS}", hidden, hidden)
+        return ApplyResult(status, Fate.BLOCKED, f"left out: {listing(hidden)} {NOT_OURS}", hidden, hidden)
     if blocked or (conflicts and not manner.allow_conflicts):
         return conflict_result(status, conflicts, blocked, manner)
     return MergeStep(candidate, base, ledger.ours, merged.tree, conflicts)
@@ -8744,9 +8750,7 @@ def try_to_land(ledger: Ledger, steps: Sequence[MergeStep], manner: Manner, lock
 
     name = obstacle["name"]
     step = next(step for step in steps if name in ledger.git.changes(step.before, step.after))
-    return ApplyResult(
-        step.candidate.status, Fate.BLOCKED, f"nothing changed: {name} {obstacle['why']}", [name], [name]
-    )
+    return ApplyResult(step.candidate.status, Fate.BLOCKED, f"left out: {name} {obstacle['why']}", [name], [name])
 
 
 def result_of_step(step: MergeStep, ledger: Ledger, manner: Manner) -> ApplyResult:
@@ -8895,9 +8899,7 @@ def apply_lines(wave: Wave, results: Sequence[ApplyResult], manner: Manner) -> l
     rejected = [result.status for result in results if read_record(result.status.lane).rejection]
     if rejected and not manner.undo:
         names = [status.lane.name for status in rejected] if manner.are_named else []
-        parts.append(
-            f"To send {count(len(rejected), 'lane')} back to mend that: {wave.command('resume', *names, '--wait')}"
-        )
+        parts.append(f"To have {count(len(rejected), 'lane')} mend that: {wave.command('resume', *names, '--wait')}")
     if any(result.fate is Fate.RED_CHECK for result in results):
         parts.append("If the check fails for reasons of your own, --no-check applies without it.")
 
@@ -8986,7 +8988,7 @@ def drop_refs(work: Work, ledger: Ledger) -> None:
     parts: Iterable[Part] = Part
     has_relatives = work.carried or work.result in ledger.family.heirs
     if has_relatives and (work.landed or ledger.has_all_carried_by(work)):
-        parts = (Part.START, Part.SEEN)
+        parts = (Part.START, Part.SEEN, Part.HEAD)
     git.update_refs(dict.fromkeys(ref_name(work.mark, part) for part in parts))
     if not has_relatives:
         return
@@ -9293,7 +9295,7 @@ def wait_and_collect(call: Call, wave: Wave, names: Sequence[str], seconds: floa
 
 
 def report_start(call: Call, wave: Wave) -> Exit:
-    pace = f", {wave.jobs} at a time" if wave.jobs else ""
+    pace = f", {wave.jobs} at a time" if (wave.jobs or NEVER) < len(wave.lanes) else ""
     if call.args.wait:
         warn(f"{count(len(wave.lanes), 'lane')} started{pace}. Lanes outlive this call. Stop: {wave.command('kill')}")
         return report(call, wave, wait_and_collect(call, wave, (), call.args.wait))
@@ -9656,13 +9658,13 @@ def run_apply(call: Call) -> Exit:
         statuses = [status for row in rows for status in parts_to_apply(row)]
         if not statuses:
             raise Refusal(
-                f"wave {wave.name} has nothing to apply: without --worktree, lanes change their folder directly"
+                f"wave {wave.name} was dispatched without --worktree, so any edits are in your checkout already"
             )
 
         branch = other_branch(status.lane for status in statuses)
         if branch and not args.undo:
             here = current_branch(Worktree(statuses[0].lane).repo) or "a detached HEAD"
-            warn(f"this work was done for the branch {branch}, and you are on {here}")
+            warn(f"this work was done for the branch {branch}, but is being merged into {here}; --undo takes it out")
         results = apply(statuses, manner)
 
     tried = [result for result in results if result.fate is not Fate.SKIPPED]
@@ -9875,7 +9877,7 @@ def run_doctor(call: Call) -> Exit:
 
 # ==== Command line ====================================================================================================
 
-WAIT_TIME = whole(1, 3600, parse_time)
+WAIT_TIME = whole(1, 3600, parse_time)._replace(wants="a time from 1s to 1h, such as 90s or 10m")
 JSON_OPTION = switch("--json", "json", "print the result as JSON")
 WORK_DIR_OPTION = Option("--work-dir", "DIR", "work_dir", TEXT, "where waves live (default: .pi/work in the project)")
 PI_BIN_OPTION = Option("--pi-bin", "BIN", "pi_bin", TEXT, "the pi to run (default: pi)")

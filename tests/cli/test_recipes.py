@@ -152,7 +152,18 @@ def test_one_commit_for_each_lane(app):
     assert_nothing_is_left(app)
 
 
-@pytest.mark.parametrize(("answer", "outcome"), [("[]", "completed"), ('["a key"]', "check_failed")])
+def test_a_lane_that_changed_nothing_gives_no_commit_to_pick(app):
+    app.model.script(writes("docs.md", "docs\n"), say("Done."), brief="Update the docs")
+    app.model.script(say("There are none."), brief="Fix the lint errors")
+
+    _, failures = follow(app, "One commit for each lane")
+
+    assert app.git("log", "-2", "--format=%s").splitlines() == ["Update the docs", "More"] and failures == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "outcome"), [("[]", "completed"), ('["a key"]', "check_failed"), ("{}", "check_failed")]
+)
 def test_ci(app, answer, outcome):
     app.model.script(say(answer), brief="List any secrets")
 
@@ -160,3 +171,4 @@ def test_ci(app, answer, outcome):
 
     assert json.loads((app.project / "audit.json").read_text())["lanes"][0]["outcome"] == outcome
     assert failures == ([] if outcome == "completed" else ["1 pmd dispatch audit"])
+    assert_nothing_is_left(app)

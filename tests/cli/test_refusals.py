@@ -38,7 +38,7 @@ from support.sandbox import write
         (["w", "a=hi", "--deadline", "0"], "--deadline must be an integer from 1"),
         (["w", "a=hi", "--deadline", "5", "--grace", "5"], "below the deadline"),
         (["w", "a=hi", "--max-cost", "nan"], "a number above 0"),
-        (["w", "a=hi", "--wait", "3601"], "from 1 to 3600"),
+        (["w", "a=hi", "--wait", "3601"], "from 1s to 1h"),
         (["w", "a=hi", "--cwd", "nowhere"], "is not a folder"),
         (["w", "a=hi", "--pi-bin", "no-such-pi"], "not on PATH"),
         (["w", "a=hi", "--model", "inherit"], "only from pi's bash tool"),
@@ -109,5 +109,5 @@ def test_an_unknown_wave_or_lane_names_what_there_is(quick):
     for command in ("status", "wait", "kill", "collect", "release"):
         assert f"no such wave 'typo' in {quick.work}; the waves there: real" in quick.refused(command, "typo")
     assert "no lane 'b'; it has a" in quick.refused("wait", "real", "b")
-    assert "from 1 to 3600" in quick.refused("wait", "real", "--wait-sec", "0")
+    assert "from 1s to 1h" in quick.refused("wait", "real", "--wait-sec", "0")
     assert "is none of dispatch" in quick.refused("--json", "status")
