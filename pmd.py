@@ -29,12 +29,14 @@ A lane's steps
 --------------
 Dispatch forks a *supervisor* for each lane, which takes these steps, as far as the lane has them:
 
-    queue -> worktree -> --prepare -> seal -> pi -> seal -> --check -> sweep -> seal
+    queue -> [worktree] -> [--prepare, seal] -> pi -> [seal, --check] -> sweep -> seal
 
-Apart from the queue and the sweep, each step is one child process. `Watcher` waits for it, and ends it when `Limits`
-gives a reason: the deadline, or a kill. Time in the queue is not on the deadline, and a seal may outlast both.
+The steps run their programs one at a time. `Watcher` waits for each, and ends it when `Limits` gives a reason:
+the deadline, or a kill. Time in the queue is not on the deadline, and a seal may outlast both.
+Inside pi, the guard keeps the gentler limits: turns, costs, and the time for a checkpoint before the deadline.
 A *seal* decides which of a worktree's changed files are the lane's work, and commits those.
-The *sweep* ends all that the steps left running. It finds them by the lane's *mark*, an id in their environment.
+The *sweep* ends what the steps left running, unless --keep-background spares it. It finds those processes by
+their ancestry and by the lane's *mark*, an id in their environment.
 
 A change's way
 --------------
@@ -428,7 +430,7 @@ class Record(NamedTuple):
     rechecked: bool = False  # `check` has taken its steps again
     check: str | None = None  # a corrected command, from `check --check`
     check_signature: str = ""
-    passed_on: Sequence[str] = ()  # git trees on which its check has passed
+    green_trees: Sequence[str] = ()  # git trees on which its check has passed
     rejection: Rejection | None = None
     rejection_detail: str = ""
     rejected_on: str | None = None  # that branch
@@ -1841,7 +1843,7 @@ RECORD_RULES = {
     **dict.fromkeys(("step_at", "started_at", "ended_at"), MOMENT),
     **dict.fromkeys(("lstart", "fault", "output", "prepare_failure", "check_signature"), STRING),
     **dict.fromkeys(("rejection_detail", "rejected_on", "successor_id"), STRING),
-    **dict.fromkeys(("changed_under_it", "conflicts", "prepared", "strays", "passed_on"), NAMES),
+    **dict.fromkeys(("changed_under_it", "conflicts", "prepared", "strays", "green_trees"), NAMES),
     **dict.fromkeys(("checked", "orphaned", "carries_work", "moved", "partial"), SWITCH),
     **dict.fromkeys(("rechecked", "passed_over", "undone", "continued"), SWITCH),
 }
@@ -5724,8 +5726,8 @@ def seal_after_command(worktree: Worktree, work: Work, record: Record) -> Json:
     if record.step_to_seal is Step.CHECK and record.checked:
         tree = git.take(work.tree, seen, changed)
         save_work(worktree.lane, work, tree, seen)
-        passed_on = [] if record.strays else [tree]  # it may have passed only thanks to what will not land
-        return {"passed_on": passed_on, "prepared": [name for name in record.prepared if name not in changed]}
+        green_trees = [] if record.strays else [tree]  # it may have passed only thanks to what will not land
+        return {"green_trees": green_trees, "prepared": [name for name in record.prepared if name not in changed]}
 
     if record.step_to_seal is Step.CHECK:
         save_work(worktree.lane, work, work.tree, seen)
@@ -5753,7 +5755,7 @@ def seal(lane: Lane) -> None:
         must_note(lane, step_to_seal=None, unsealed_since=0, **facts)
 
 
-def restore_and_survey(lane: Lane, work: Work) -> Survey | None:
+def take_back_and_survey(lane: Lane, work: Work) -> Survey | None:
     """An ended lane's folder as it now stands, if it still has one. A loan that was cut off is taken back first."""
     worktree = Worktree(lane)
     if not work.seen or not worktree.is_held():
@@ -5786,7 +5788,7 @@ def set_up_worktree(lane: Lane) -> None:
     worktree = Worktree(lane)
     git = Git.of(worktree.repo)
     work = read_work(lane)
-    survey = restore_and_survey(lane, work)
+    survey = take_back_and_survey(lane, work)
     if not survey:
         worktree.create()
 
@@ -5944,7 +5946,7 @@ def open_continuation(lane: Lane, source: Lane, work: Work, ledger: Ledger) -> O
     assert source.site
     git = ledger.git
     record = read_record(source)
-    survey = restore_and_survey(source, work)
+    survey = take_back_and_survey(source, work)
     theirs = git.take(work.tree, survey.tree, hand_edits(source, work, survey)) if survey else work.tree
 
     # On another branch, the source's own start serves. But a lane that `apply` turned down here must see these files.
@@ -7354,7 +7356,7 @@ def require_few_lanes(number: int) -> None:
 def read_items(words: Sequence[str], brief: str) -> list[str]:
     """The items of --each: those on the command line, or else the lines of stdin."""
     if not words and brief != "@-" and not os.isatty(0):
-        words = read_input("-").replace("\r\n", "\n").split("\n")
+        words = [line.rstrip() for line in re.split("[\r\n]", read_input("-"))]
 
     items = [word for word in words if word.strip()]
     require_few_lanes(len(items))
@@ -8053,7 +8055,7 @@ def reopen(status: Status, settings: Settings) -> Lane:
     facts: Json = {"step": Step.QUEUE, "step_at": time.time(), "ended_at": None, "rechecked": True, "orphaned": False}
     facts |= {"rejection": None, "passed_over": False, "undone": False}
     if status.progress.gave_final_answer:
-        facts |= {"stop": None, "fault": None, "output": "", "checked": False, "passed_on": []}
+        facts |= {"stop": None, "fault": None, "output": "", "checked": False, "green_trees": []}
     if lane.site and Worktree(lane).is_held():
         facts["step_to_seal"] = Step.PI  # what has been edited there counts as the lane's work
     if "check" in settings:
@@ -8154,7 +8156,7 @@ class Stage:
         changes = self.git.changes(ours, merged)
         with refusing(f"write {self.folder}"), ExitStack() as cleanup:
             os.mkdir(self.folder)
-            cleanup.callback(self.clear)
+            cleanup.callback(self.roll_back_and_remove)
             create(f"{self.folder}/.gitignore", [b"*\n"])
             self.write_out(ours, "expected", [name for name in changes if not changes[name].is_added])
             self.write_out(merged, "new", [name for name in changes if not changes[name].is_deleted])
@@ -8169,7 +8171,7 @@ class Stage:
             for name in before:
                 if fingerprint(self.old(name)) != before[name]:
                     raise InTheWay(name, CHANGED_MEANWHILE)
-            remove(self.journal)
+            remove(self.journal)  # from here on, nothing is rolled back
 
         for name in names:
             if changes[name].is_deleted:
@@ -8250,7 +8252,7 @@ class Stage:
                     return
                 os.rmdir(self.place(folder))
 
-    def clear(self) -> None:
+    def roll_back_and_remove(self) -> None:
         """Undo what the journal lists, and delete the stage."""
         for line in reversed(read_own(self.journal).splitlines()):
             entry = parse_line(line)
@@ -8284,7 +8286,6 @@ class Fate(Enum):
     APPLIED = auto()
     PRESENT = auto()  # the checkout had its work already
     EMPTY = auto()
-    WITH_MARKERS = auto()  # applied, with conflict markers
     UNDONE = auto()
     SKIPPED = auto()  # it is running or suspect, so it was not tried
     HELD_BACK = auto()  # for the reason in its message
@@ -8304,11 +8305,11 @@ class ApplyResult(NamedTuple):
 
     @property
     def is_applied(self) -> bool:
-        return self.fate in (Fate.APPLIED, Fate.PRESENT, Fate.EMPTY, Fate.WITH_MARKERS)
+        return self.fate in (Fate.APPLIED, Fate.PRESENT, Fate.EMPTY)
 
     @property
     def is_clean(self) -> bool:
-        return self.fate in (Fate.APPLIED, Fate.PRESENT, Fate.EMPTY, Fate.UNDONE)
+        return (self.is_applied or self.fate is Fate.UNDONE) and not self.conflicts
 
 
 class Manner(NamedTuple):
@@ -8358,48 +8359,59 @@ def let_release_drop(result: ApplyResult) -> None:
         note(result.status.lane, passed_over=True)
 
 
-def reason_to_hold_back(candidate: Candidate, ledger: Ledger, manner: Manner) -> str | None:
+def objection_to_edits(candidate: Candidate) -> str | None:
+    """A caller who has edited a lane's worktree expects those edits to be applied, but the result lacks them."""
     status, work = candidate
-    lane = status.lane
-    record = read_record(lane)
-    by_name = status.wave.command("apply", lane.name)
-    if not manner.are_named and (record.undone or ledger.once_landed(work.result)):
+    edits = hand_edits(status.lane, work, take_back_and_survey(status.lane, work))
+    if not edits:
+        return None
+    check = status.wave.command("check", status.lane.name)
+    return f"its worktree was edited after it ended: {listing(edits)}. To take that in: {check}"
+
+
+def objection_unless_named(candidate: Candidate, ledger: Ledger) -> str | None:
+    status, work = candidate
+    record = read_record(status.lane)
+    by_name = status.wave.command("apply", status.lane.name)
+    if record.undone or ledger.once_landed(work.result):
         return f"it was applied and then undone. To apply it again: {by_name}"
-
-    edits = [] if manner.no_check else hand_edits(lane, work, restore_and_survey(lane, work))
-    if edits:
-        check = status.wave.command("check", lane.name)
-        return f"its worktree was edited after it ended: {listing(edits)}. To take that in: {check}"
-
-    if not manner.are_named and record.partial:
+    if record.partial:
         return f"part of its work cannot be merged: {listing(record.strays)}. To apply the rest: {by_name}"
     return None
 
 
-def screen(status: Status, ledger: Ledger, manner: Manner) -> Candidate | ApplyResult:
-    """A lane that is to be merged, or else why it is not."""
-    is_passed_by = status.suspect and not manner.are_named
-    if status.alive or (is_passed_by and not status.record.successor):
-        return skip(status)
-
-    work = sealed_work(status.wave, status.lane)
-    ledger.include_omitted_files(work)
+def is_present(candidate: Candidate, ledger: Ledger, manner: Manner) -> bool:
+    """Whether the checkout has the work in a form that a merge would not show: reworded, or through a continuation."""
+    status, work = candidate
+    if manner.are_named and not successor_of(status.wave, status.record):  # a named lane is always merged anew
+        return False
     has_history = ledger.once_landed(work.result) or work.result in ledger.family.heirs
-    merges_anew = manner.are_named and not successor_of(status.wave, status.record)
-    is_present = not merges_anew and has_history and ledger.has_work(work)
-    if is_passed_by and not is_present:
+    return has_history and ledger.has_work(work)
+
+
+def choose(status: Status, ledger: Ledger, manner: Manner) -> Candidate | ApplyResult:
+    """A lane that is to be merged, or else why it is not."""
+    is_unwanted = status.suspect and not manner.are_named
+    if status.alive or (is_unwanted and not status.record.successor):
         return skip(status)
 
-    candidate = Candidate(status, work)
-    reason = reason_to_hold_back(candidate, ledger, manner._replace(are_named=manner.are_named or is_present))
-    if reason:
-        return ApplyResult(status, Fate.HELD_BACK, f"left out: {reason}")
-    if is_present:
+    candidate = Candidate(status, sealed_work(status.wave, status.lane))
+    ledger.include_omitted_files(candidate.work)
+    present = is_present(candidate, ledger, manner)
+    if is_unwanted and not present:
+        return skip(status)
+
+    objection = None if manner.no_check else objection_to_edits(candidate)
+    if not objection and not present and not manner.are_named:
+        objection = objection_unless_named(candidate, ledger)
+    if objection:
+        return ApplyResult(status, Fate.HELD_BACK, f"left out: {objection}")
+    if present:
         return ApplyResult(status, Fate.PRESENT, "already in your checkout")
     return candidate
 
 
-def screen_for_undo(status: Status, ledger: Ledger, manner: Manner) -> Candidate | ApplyResult:
+def choose_for_undo(status: Status, ledger: Ledger, manner: Manner) -> Candidate | ApplyResult:
     if status.alive:
         return skip(status)
     work = sealed_work(status.wave, status.lane)
@@ -8489,7 +8501,7 @@ def merge_in_order(
 
 def trial_lane(lane: Lane) -> Lane:
     """The lane that runs a check for `apply`. Its own mark keeps its sweep away from what the lane was to keep."""
-    return lane._replace(mark=f"{lane.mark}-apply")
+    return lane._replace(mark=f"{lane.mark}.apply")
 
 
 def spare_worktree(lane: Lane) -> Worktree:
@@ -8500,13 +8512,13 @@ def spare_worktree(lane: Lane) -> Worktree:
 def can_lend(worktree: Worktree, work: Work) -> bool:
     if not work.seen or not worktree.is_held() or not worktree.repository.exists() or worktree.lane.keep_background:
         return False
-    survey = restore_and_survey(worktree.lane, work)
+    survey = take_back_and_survey(worktree.lane, work)
     return bool(survey and survey.tree == work.seen and not survey.partial)
 
 
 def end_trial(lane: Lane, work: Work) -> None:
     """Leave nothing of a trial. This also mends one that was cut off."""
-    restore_and_survey(lane, work)
+    take_back_and_survey(lane, work)
     spare_worktree(lane).remove()
     remove_empty_parents(lane)
 
@@ -8634,7 +8646,7 @@ class Examiner:
     def failure(self, trial: Trial, lanes: Sequence[Candidate], tree: str) -> str | None:
         """The end of a check's output, if it fails on a tree that has the work of these lanes."""
         owners = [lane for lane in lanes if trial_of(lane) == trial]
-        if any(tree in owner.status.record.passed_on for owner in owners):
+        if any(tree in owner.status.record.green_trees for owner in owners):
             return None
 
         if (trial, tree) not in self.failures:
@@ -8666,7 +8678,7 @@ class Examiner:
         fixes = self.fixes_in(result, tree)
         self.fixes[tree] |= fixes
         if not fixes:
-            note(lane, passed_on=[*read_record(lane).passed_on[-9:], tree])
+            note(lane, green_trees=[*read_record(lane).green_trees[-9:], tree])
         return None
 
     def run(self, host: Candidate, tree: str, borrow: bool) -> TrialResult:
@@ -8695,9 +8707,16 @@ class Examiner:
             )
 
     def with_fixes(self, steps: Sequence[MergeStep]) -> list[MergeStep]:
-        """What lands is what passed."""
-        last = steps[-1]
-        return [*steps[:-1], last._replace(after=self.ledger.git.with_files(last.after, self.fixes[last.after]))]
+        """Add what passing checks changed in the incoming files, each with the last lane that changed that file."""
+        git = self.ledger.git
+        pending = dict(self.fixes[steps[-1].after])
+        fixed = []
+        for step in reversed(steps):
+            after = git.with_files(step.after, pending)
+            for name in git.changes(step.before, step.after):
+                pending.pop(name, None)
+            fixed.append(step._replace(before=git.with_files(step.before, pending), after=after))
+        return fixed[::-1]
 
 
 # ---- Landing it
@@ -8742,7 +8761,7 @@ def land(ledger: Ledger, steps: Sequence[MergeStep], undo: bool) -> Json:
     return {}
 
 
-def try_to_land(ledger: Ledger, steps: Sequence[MergeStep], manner: Manner, lock: int) -> ApplyResult | None:
+def land_or_blame(ledger: Ledger, steps: Sequence[MergeStep], manner: Manner, lock: int) -> ApplyResult | None:
     """Land all of these steps, or give the lane that a file of the user's is in the way of."""
     obstacle = see_through(steps[0].candidate.status.lane, partial(land, ledger, steps, manner.undo), keep=[lock])
     if not obstacle:
@@ -8756,10 +8775,9 @@ def try_to_land(ledger: Ledger, steps: Sequence[MergeStep], manner: Manner, lock
 def result_of_step(step: MergeStep, ledger: Ledger, manner: Manner) -> ApplyResult:
     status, work = step.candidate
     if step.conflicts:
-        verb = "undone" if manner.undo else "applied"
-        return ApplyResult(
-            status, Fate.WITH_MARKERS, f"{verb}; resolve the conflicts in {listing(step.conflicts, 40)}", step.conflicts
-        )
+        fate, verb = (Fate.UNDONE, "undone") if manner.undo else (Fate.APPLIED, "applied")
+        message = f"{verb}; resolve the conflicts in {listing(step.conflicts, 40)}"
+        return ApplyResult(status, fate, message, step.conflicts)
     if manner.undo:
         return ApplyResult(
             status, Fate.UNDONE, "undone" if step.after != step.before else "there was nothing to take out"
@@ -8785,7 +8803,7 @@ def land_what_passes(
         steps, refused = merge_in_order(candidates, ledger, manner)
         culprit = examiner.find_culprit(steps) if manner.runs_checks else None
         if steps and not culprit:
-            culprit = try_to_land(ledger, examiner.with_fixes(steps), manner, lock)
+            culprit = land_or_blame(ledger, examiner.with_fixes(steps), manner, lock)
         if not culprit:
             return [*(result_of_step(step, ledger, manner) for step in steps), *refused, *culprits]
 
@@ -8809,20 +8827,20 @@ def parts_to_apply(row: Sequence[Follower]) -> list[Status]:
 
 def apply_to_checkout(repo: str, statuses: Sequence[Status], manner: Manner) -> list[ApplyResult]:
     with locked_repository(repo) as lock:
-        Stage(repo).clear()
+        Stage(repo).roll_back_and_remove()
         ledger = Ledgers().of(statuses[0].lane)
 
         candidates = []
         results = []
         for status in statuses:
             try:
-                screened = screen_for_undo(status, ledger, manner) if manner.undo else screen(status, ledger, manner)
+                chosen = choose_for_undo(status, ledger, manner) if manner.undo else choose(status, ledger, manner)
             except Refusal as refusal:
-                screened = ApplyResult(status, Fate.HELD_BACK, f"not applied: {refusal}")
-            if isinstance(screened, ApplyResult):
-                results.append(screened)
+                chosen = ApplyResult(status, Fate.HELD_BACK, f"not applied: {refusal}")
+            if isinstance(chosen, ApplyResult):
+                results.append(chosen)
             else:
-                candidates.append(screened)
+                candidates.append(chosen)
 
         if manner.undo:
             candidates.reverse()
@@ -8951,7 +8969,7 @@ def losses(status: Status, ledgers: Ledgers) -> Iterator[str]:
         verb = "resume" if is_abandoned(status) else "apply"
         yield f"lane {lane.name} has unapplied work; run {wave.command(verb, lane.name)}"
 
-    survey = restore_and_survey(lane, work)
+    survey = take_back_and_survey(lane, work)
     edits = hand_edits(lane, work, survey)
     if edits:
         remedy = f"to take that in, run {wave.command('check', lane.name)}"
@@ -9600,6 +9618,7 @@ def run_kill(call: Call) -> Exit:
 
     Each gets one SIGTERM, and SIGKILL after killGraceMs. Their work can still be collected or resumed.
     A lane that is committing its work finishes that first, and exit 3 means that it has not ended yet.
+    What --keep-background has spared is yours to end.
     """
     wave, names = named_lanes(call)
     followers = followers_of(wave, names)

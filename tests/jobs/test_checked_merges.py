@@ -17,7 +17,7 @@ from support.changes import (
     unapplied,
     worktrees_folder,
 )
-from support.checkouts import Gate, assert_nothing_is_left, commit, files, ignore, work, worktree
+from support.checkouts import Gate, assert_nothing_is_left, commit, files, ignore, lanes, work, worktree
 from support.sandbox import PATIENCE, until, write
 
 NOT_BOTH = "if [ -e a.txt ] && [ -e b.txt ]; then seq 100000; echo clash $((40 + 2)); exit 1; fi"
@@ -263,3 +263,17 @@ def test_a_check_that_hangs_on_the_merge_ends_at_the_lanes_deadline(repo):
 
     assert not (repo.project / "new").exists()
     until(lambda: not repo.processes())
+
+
+def test_the_sweep_after_a_check_spares_a_running_lane_whatever_its_name(repo):
+    gate = Gate(repo).shut()
+    commands = {"a": "touch new", "a-apply": gate.command}
+    repo.run("dispatch", "w", *lanes(repo, **commands), *checked("sleep 600 &"))
+    gate.reached()
+    repo.run("wait", "w", "a")
+    write(repo.project / "one.txt", "edited, so that the check must run again\n")
+
+    repo.run("apply", "w", "a")
+
+    gate.open()
+    repo.run("wait", "w")

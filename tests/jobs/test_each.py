@@ -99,3 +99,11 @@ def test_a_resumed_lane_keeps_its_item(repo):
     (repo.root / "mended").touch()
 
     assert items_of(repo.json("resume", "w", "--wait")) == ["My Item"]
+
+
+def test_old_line_ends_and_trailing_spaces_on_stdin_are_harmless(repo):
+    brief = repo.model.script(say("ok")).brief
+
+    answer = repo.json("dispatch", "w", "--each", brief, "--wait", stdin="first item \rsecond\t\n")
+
+    assert items_of(answer) == ["first item", "second"]

@@ -117,3 +117,23 @@ def test_undo_works_after_the_work_was_committed_and_runs_no_check(repo):
     assert files(repo.project) == START | {"later.txt": "later\n"}
     assert repo.git("rev-parse", "HEAD") == head
     assert runs.take() == []
+
+
+def test_an_undo_with_markers_is_reported_as_undone(repo):
+    work(repo, a="echo lane > one.txt")
+    repo.run("apply", "w")
+    write(repo.project / "one.txt", "reworded\n")
+
+    [lane] = repo.json("apply", "w", "a", "--undo", "--allow-conflicts", code=1)["lanes"]
+
+    assert lane == {"name": "a", "applied": False, "undone": True, "conflicts": ["one.txt"]}
+
+
+def test_what_the_merges_check_fixed_in_one_lanes_file_stays_when_another_lane_is_undone(repo):
+    fixes_once_merged = "[ ! -e a.txt ] || [ ! -e b.txt ] || echo fixed > a.txt"
+    work(repo, flags=checked(fixes_once_merged), a="echo a > a.txt", b="echo b > b.txt")
+    repo.run("apply", "w")
+
+    repo.run("apply", "w", "b", "--undo")
+
+    assert files(repo.project) == START | {"a.txt": "fixed\n"}
