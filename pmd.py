@@ -232,6 +232,10 @@ class Stop(Word):
     CHECK = "check"  # likewise
     FAULT = "fault"  # pmd could not do its own part
 
+    @property
+    def is_failed_command(self) -> bool:
+        return self not in (Stop.DEADLINE, Stop.KILLED, Stop.BUDGET, Stop.FAULT)
+
 
 class State(Word):
     STARTING = "starting"
@@ -397,7 +401,7 @@ class Wave(NamedTuple):
 
 
 class Record(NamedTuple):
-    """The facts about a lane that cannot be derived from pi's events."""
+    """The facts about a lane that cannot be derived from pi's events. Each has a rule in RECORD_RULES."""
 
     # Its steps.
     step: Step | None = None  # format 1 has none
@@ -439,6 +443,10 @@ class Record(NamedTuple):
     continued: bool = False  # by `resume` or --from
     successor: str | None = None  # the wave in which `resume` carried it on
     successor_id: str = ""
+
+
+# The facts that `pmd check` sets back to their defaults, since the steps after pi find them out anew.
+FACTS_OF_LAST_STEPS = ("stop", "fault", "output", "checked", "green_trees")
 
 
 class Usage(NamedTuple):
@@ -1673,7 +1681,8 @@ def liftable(option: Option) -> Option:
     return option._replace(liftable=True)
 
 
-# The options of a lane, as the help groups them. A new one needs a row here and a field in Lane.
+# The options of a lane, as the help groups them. A row here and a field in Lane put a new one into the flags, the
+# spec, the manifest and `resume`. If pmd is to run its value, call that CMD: see COMMAND_FIELDS.
 LANE_OPTION_GROUPS = {
     "the model and its tools": (
         Option("--model", "MODEL", "model", TEXT, "provider/model, or inherit for the calling pi's (default: pi's)"),
@@ -1709,6 +1718,7 @@ PACE_OPTIONS = (
     liftable(Option("--jobs", "N", "jobs", whole(1), "lanes at work at once (default: all, or 4 with --budget)")),
     liftable(Option("--budget", "USD", "budget", AMOUNT, "dollars for the whole wave (default: none)")),
 )
+COMMAND_FIELDS = [option.field for option in LANE_OPTIONS if option.value == "CMD"]  # run only from one's own wave
 LANE_OPTION_RULES = {option.field: option.rule for option in LANE_OPTIONS}
 PACE_RULES = {option.field: option.rule for option in PACE_OPTIONS}
 
@@ -2142,7 +2152,7 @@ class Progress:
         self.open_calls: dict[str, ToolCall] = {}
         self.interrupted_calls: list[ToolCall] = []
         self.recent_calls: deque[str] = deque(maxlen=40)
-        self.tools_used: Counter[str] = Counter()
+        self.finished_calls: Counter[str] = Counter()  # by tool
         self.tool_errors = 0
         self.last_tool_error = ""
         self.written: dict[str, None] = {}  # paths, in order
@@ -2290,7 +2300,7 @@ class Progress:
             self.take_tool_error(call, text_of(result) or "failed")
             return
 
-        self.tools_used[call.tool] += 1
+        self.finished_calls[call.tool] += 1
         self.recent_calls.append(str(call))
         if call.writes:
             self.written[call.subject] = None
@@ -2300,7 +2310,7 @@ class Progress:
     def take_tool_error(self, call: ToolCall, error: str) -> None:
         if error == BLOCKED:
             return
-        self.tools_used[call.tool] += 1
+        self.finished_calls[call.tool] += 1
         self.recent_calls.append(f"{call} (failed)")
         self.tool_errors += 1
         culprit = str(call) if call.writes else call.tool
@@ -2476,7 +2486,10 @@ class Status(NamedTuple):
 
 
 def verdict(status: Status) -> Verdict:
-    """A lane's state and outcome. A whole answer outranks how pi ended, and a stop outranks what pi last said."""
+    """A lane's state and outcome. The first judge to answer decides.
+
+    A whole answer outranks how pi ended, but not a command that failed. A stop outranks what pi last said.
+    """
     progress = status.progress
     if status.alive:
         state = State.RUNNING if progress.started else State.STARTING
@@ -2493,6 +2506,8 @@ def judge_answer(status: Status) -> Verdict | None:
     if record.step_to_seal and record.step:  # format 1 has no steps, and is sealed when it is first read
         error = f"its work is not committed yet: {record.fault or 'collect does that'}"
         return Verdict(State.FAILED, Outcome.PROCESS_ERROR, error, Cause.CRASHED)
+    if record.stop and record.stop.is_failed_command:
+        return None
     if record.checked or not status.lane.check:
         return Verdict(State.SETTLED, Outcome.COMPLETED)
     return None
@@ -3258,12 +3273,12 @@ def checkpoint(status: Status, brief: str) -> str:
         texts += [progress.text, "".join(progress.fragments)]
 
     completed = list(progress.recent_calls)
-    earlier = sum(progress.tools_used.values()) - len(completed)
+    earlier = sum(progress.finished_calls.values()) - len(completed)
     if earlier:
         completed.insert(0, f"({earlier} earlier)")
 
     interrupted = [*progress.interrupted_calls, *progress.open_calls.values()]
-    tools = {*progress.tools_used, *(call.tool for call in interrupted)}
+    tools = {*progress.finished_calls, *(call.tool for call in interrupted)}
     risky = sorted(tools.difference(split_tools(DEFAULT_TOOLS)))
 
     misconfigured = status.outcome is Outcome.CONFIGURATION_ERROR
@@ -3511,8 +3526,10 @@ def is_mine(wave: Wave) -> bool:
     # Format 2 signed only a wave that names programs or commands, and format 1 none.
     as_written = parse_lanes(manifest, wave.home.path)
     powers = [(lane.origin, lane.prepare, lane.check, lane.approve) for lane in as_written]
-    if manifest.get("signature") or any(lane.prepare or lane.check or lane.approve for lane in as_written):
-        return manifest.get("signature") == sign([wave.id, wave.pi_bin, powers])
+    used = {field for lane in as_written for field in ("approve", *COMMAND_FIELDS) if getattr(lane, field)}
+    if used or manifest.get("signature"):
+        is_covered = used <= {"prepare", "check", "approve"}
+        return is_covered and manifest.get("signature") == sign([wave.id, wave.pi_bin, powers])
     return wave.owner.machine == machine_id() if wave.owner.machine else is_local(wave)
 
 
@@ -5733,6 +5750,7 @@ def seal_after_command(worktree: Worktree, work: Work, record: Record) -> Json:
         save_work(worktree.lane, work, work.tree, seen)
         return {}
 
+    assert record.step_to_seal is Step.PREPARE
     restored = worktree.restore(seen, work.tree, git.changes(tree_of(git, work.start), work.tree))
     save_work(worktree.lane, work, work.tree, restored)
     return {"prepared": list(git.changes(work.seen, restored))}
@@ -7071,8 +7089,12 @@ class Supervisor:
         self.set_up()
         is_prepared = self.prepare_for_pi()
         self.run_pi()
-        if self.lane.check and self.progress.gave_final_answer:
-            self.seal()
+        if self.progress.gave_final_answer:
+            self.take_last_steps(is_prepared)
+
+    def take_last_steps(self, is_prepared: bool) -> None:
+        """The steps that follow a whole answer. `pmd check` takes these again; see FACTS_OF_LAST_STEPS."""
+        if self.lane.check:
             if not is_prepared:
                 self.prepare_for_check()
             self.check()
@@ -7088,7 +7110,9 @@ class Supervisor:
         must_note(self.lane, step=step, step_at=time.time(), started_at=started_at, **facts)
 
     def begin_writing(self, step: Step) -> None:
-        """Begin a step after which a worktree must be sealed."""
+        """Begin a step after which a worktree must be sealed. What another step wrote is sealed first."""
+        if read_record(self.lane).step_to_seal is not step:
+            self.seal()
         self.begin(step, step_to_seal=step if self.lane.site else None)
 
     def await_slot(self, queue: Queue, slots: int) -> None:
@@ -7234,10 +7258,9 @@ class Rechecker(Supervisor):
         self.watcher.adopt_orphans()
         self.await_slot(Queue.WORK, self.jobs)
         self.seal()
-        if self.lane.check and self.progress.gave_final_answer:
+        if self.progress.gave_final_answer:
             self.set_up()
-            self.prepare_for_check()
-            self.check()
+            self.take_last_steps(is_prepared=False)
 
 
 def start_supervisors(
@@ -8030,8 +8053,10 @@ def other_branch(lanes: Iterable[Lane]) -> str | None:
 def require_own_commands(status: Status, remedy: str, check_is_given: bool = False) -> None:
     """A command from a wave that this user did not dispatch is never run."""
     lane = status.lane
-    check_is_own = check_is_given or not lane.check or has_corrected_check(lane, status.record)
-    if not is_mine(status.wave) and (lane.prepare or not check_is_own):
+    commands = {field for field in COMMAND_FIELDS if getattr(lane, field)}
+    if check_is_given or has_corrected_check(lane, status.record):
+        commands.discard("check")
+    if commands and not is_mine(status.wave):
         raise Refusal(f"{not_mine(status.wave)}, so pmd will not run its commands; {remedy}")
 
 
@@ -8055,7 +8080,7 @@ def reopen(status: Status, settings: Settings) -> Lane:
     facts: Json = {"step": Step.QUEUE, "step_at": time.time(), "ended_at": None, "rechecked": True, "orphaned": False}
     facts |= {"rejection": None, "passed_over": False, "undone": False}
     if status.progress.gave_final_answer:
-        facts |= {"stop": None, "fault": None, "output": "", "checked": False, "green_trees": []}
+        facts |= {field: getattr(Record(), field) for field in FACTS_OF_LAST_STEPS}
     if lane.site and Worktree(lane).is_held():
         facts["step_to_seal"] = Step.PI  # what has been edited there counts as the lane's work
     if "check" in settings:

@@ -125,3 +125,9 @@ OVERRIDES = {
 def test_the_settings_that_a_continuation_inherits(overrides, dropped):
     kept = {field: value for field, value in KEPT.items() if field not in dropped}
     assert pmd.inherited_settings(SOURCE, overrides) == kept | overrides
+
+
+def test_every_stored_field_has_a_rule_or_it_would_be_written_and_never_read():
+    from_the_wave = {"site", "wave", "number", "stem", "mark"}
+    assert set(pmd.Record._fields) == set(pmd.RECORD_RULES)
+    assert set(pmd.Lane._fields) - from_the_wave == set(pmd.LANE_RULES)
