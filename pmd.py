@@ -4441,12 +4441,10 @@ class Git(NamedTuple):
 
     def refs(self, *selection: str) -> list[Ref]:
         refs = []
-        for line in self.run("for-each-ref", "--format=%(refname) %(objectname) %(tree) %(parent)", *selection).split(
-            "\n"
-        ):
-            if line:
-                name, commit, tree, *parent_ids = line.split(" ")
-                refs.append(Ref(name, commit, tree, tuple(filter(None, parent_ids))))
+        listed = self.run("for-each-ref", "--format=%(refname) %(objectname) %(tree) %(parent)", *selection)
+        for line in filter(None, listed.split("\n")):
+            name, commit, tree, *parent_ids = line.split(" ")
+            refs.append(Ref(name, commit, tree, tuple(filter(None, parent_ids))))
         return refs
 
     def update_refs(self, commits: Mapping[str, str | None]) -> None:
@@ -4465,7 +4463,9 @@ class Git(NamedTuple):
     def lacks(self, objects: Iterable[str]) -> set[str]:
         """Those of these objects that the repository does not have."""
         feed = "".join(each + "\n" for each in objects)
-        lines = self.run("cat-file", "--batch-check", feed=feed, env={"GIT_NO_LAZY_FETCH": "1"}) if feed else ""
+        if not feed:
+            return set()
+        lines = self.run("cat-file", "--batch-check", feed=feed, env={"GIT_NO_LAZY_FETCH": "1"})
         return {line.split()[0] for line in lines.splitlines() if line.endswith(" missing")}
 
     def config(self) -> list[tuple[str, str]]:
@@ -4659,7 +4659,9 @@ def unresolved(git: Git, tree: str, conflicts: Sequence[str]) -> list[str]:
     found = git.ask("--literal-pathspecs", "grep", "--no-color", "-lzE", marker, tree, "--", *conflicts)
     marked = [name.removeprefix(f"{tree}:") for name in found.split("\0")[:-1]]
     beside = [name for name in conflicts if name.rpartition("~")[0] in conflicts]
-    return marked + (git.names("ls-tree", "--name-only", tree, "--", *beside) if beside else [])
+    if not beside:
+        return marked
+    return marked + git.names("ls-tree", "--name-only", tree, "--", *beside)
 
 
 @contextmanager
@@ -4957,7 +4959,9 @@ class LaneRepository:
                 everywhere[setting] -= 1
             elif not OWN_SETTINGS.match(setting[0]):
                 settings.append(setting)
-        self.write("config", config_text([*(settings if may_push else without_pushing(settings)), *own]))
+        if not may_push:
+            settings = without_pushing(settings)
+        self.write("config", config_text([*settings, *own]))
 
     def reset_to(self, commit: str) -> None:
         """Begin anew at a commit. Branches that HEAD has merged go, or they would look like work set aside."""
@@ -5263,10 +5267,9 @@ class Worktree:
 
         # Where the file system ignores case, a file that was only respelled still answers to its old name.
         respelled = {name.casefold() for name in new}
-        old_spellings = [name for name in index.names if name.casefold() in respelled] if new else []
-        self.git.update_index(
-            [name for name in old_spellings if not is_spelled_so(f"{self.path}/{name}")], "--force-remove"
-        )
+        twins = [name for name in index.names if name.casefold() in respelled]
+        old_spellings = [name for name in twins if not is_spelled_so(f"{self.path}/{name}")]
+        self.git.update_index(old_spellings, "--force-remove")
 
         tree = self.git.run("write-tree")
         changes = self.git.changes(seen, tree)
@@ -5437,11 +5440,21 @@ def extra_files(repo: str, origin: str, work_dir: str) -> Extras:
 def lacking(snapshot: Snapshot, work_dir: str, is_prepared: bool) -> Iterator[str]:
     """Says what the worktrees that start from a snapshot will not have."""
     repo = snapshot.repo
-    git = Git.of(repo)
     if snapshot.left_out:
         names = [f"{name} ({reason})" for name, reason in snapshot.left_out.items()]
         yield f"Untracked, and left out of the worktrees: {listing(names)}. To include one, git add it."
 
+    yield from lacking_ignored_files(repo, work_dir, is_prepared)
+
+    for name in snapshot.tracked.submodules:
+        if not os.path.lexists(f"{repo}/{name}/.git"):
+            yield f"The submodule {name} is not checked out, so it is empty in the worktrees too."
+        elif Git.of(f"{repo}/{name}").names("status", "--porcelain"):
+            yield f"The worktrees lack your uncommitted work in the submodule {name}. To include it, commit it there."
+
+
+def lacking_ignored_files(repo: str, work_dir: str, is_prepared: bool) -> Iterator[str]:
+    git = Git.of(repo)
     folders = ("ls-files", "--others", "--directory", "--no-empty-directory")
     ignored = git.names(*folders, "--ignored", "--exclude-standard")
     if os.path.exists(f"{repo}/.worktreeinclude"):
@@ -5461,12 +5474,6 @@ def lacking(snapshot: Snapshot, work_dir: str, is_prepared: bool) -> Iterator[st
         if not is_prepared:
             remedy += ", or install them with --prepare"
         yield f"Ignored, so not in the worktrees: {listing(names, 20)}. {remedy}."
-
-    for name in snapshot.tracked.submodules:
-        if not os.path.lexists(f"{repo}/{name}/.git"):
-            yield f"The submodule {name} is not checked out, so it is empty in the worktrees too."
-        elif Git.of(f"{repo}/{name}").names("status", "--porcelain"):
-            yield f"The worktrees lack your uncommitted work in the submodule {name}. To include it, commit it there."
 
 
 # ==== Results =========================================================================================================
@@ -5510,7 +5517,8 @@ def work_from(mark: str, parts: Mapping[str, Ref]) -> Work | None:
     if not result or Part.OLD_BASE in parts or not (start or result.parents):
         return None
 
-    work = Work(mark, start.commit if start else result.parents[0], result.commit, result.tree, is_released=not start)
+    start_commit = start.commit if start else result.parents[0]
+    work = Work(mark, start_commit, result.commit, result.tree, is_released=not start)
     if seen := parts.get(Part.SEEN):
         work = work._replace(seen=seen.tree)
     if carried := parts.get(Part.CARRIED):
@@ -7029,9 +7037,8 @@ class Supervisor:
     def follow_move(self) -> None:
         with suppress(FileNotFoundError):
             if os.getcwd() != self.wave.home.path:
-                self.wave = parse_manifest(
-                    self.wave.manifest, self.wave.home._replace(path=os.getcwd()), self.wave.name
-                )
+                home = self.wave.home._replace(path=os.getcwd())
+                self.wave = parse_manifest(self.wave.manifest, home, self.wave.name)
                 self.lane = self.wave.lanes[self.lane.number - 1]._replace(check=self.lane.check)
 
     def is_cancelled(self) -> bool:
@@ -8446,6 +8453,32 @@ def choose_for_undo(status: Status, ledger: Ledger, manner: Manner) -> Candidate
     return Candidate(status, work)
 
 
+def could_not_apply(status: Status, refusal: Refusal) -> ApplyResult:
+    return ApplyResult(status, Fate.HELD_BACK, f"not applied: {refusal}")
+
+
+def choose_among(
+    statuses: Sequence[Status], ledger: Ledger, manner: Manner
+) -> tuple[list[Candidate], list[ApplyResult]]:
+    """The lanes that are to be merged, in that order, and what became of the others."""
+    how = choose_for_undo if manner.undo else choose
+    candidates = []
+    settled = []
+    for status in statuses:
+        try:
+            chosen = how(status, ledger, manner)
+        except Refusal as refusal:
+            chosen = could_not_apply(status, refusal)
+        if isinstance(chosen, Candidate):
+            candidates.append(chosen)
+        else:
+            settled.append(chosen)
+
+    if manner.undo:
+        candidates.reverse()
+    return candidates, settled
+
+
 # ---- Merging them
 
 
@@ -8656,9 +8689,8 @@ class Examiner:
                 output = self.failure(trial, lanes[: len(standing) + index + 1], step.after)
                 if output is not None:
                     message = f"left out: with it merged, `{one_line(trial.check, 80)}` fails"
-                    return ApplyResult(
-                        step.candidate.status, Fate.RED_CHECK, message, check=trial.check, check_output=output
-                    )
+                    culprit = step.candidate.status
+                    return ApplyResult(culprit, Fate.RED_CHECK, message, check=trial.check, check_output=output)
         return None
 
     def suspects(self, trial: Trial, standing: Sequence[Candidate], changing: Sequence[MergeStep]) -> range:
@@ -8709,9 +8741,8 @@ class Examiner:
     def run(self, host: Candidate, tree: str, borrow: bool) -> TrialResult:
         ours = commit_snapshot(self.ledger.git, self.ledger.snapshot.tree)
         caller = os.getpid()
-        return TrialResult(
-            **see_through(host.status.lane, lambda: run_trial(host, ours, tree, borrow, caller)._asdict())
-        )
+        answer = see_through(host.status.lane, lambda: run_trial(host, ours, tree, borrow, caller)._asdict())
+        return TrialResult(**answer)
 
     def fixes_in(self, result: TrialResult, tree: str) -> dict[str, Difference]:
         """What a passing check, such as a formatter, changed in the files that are to land."""
@@ -8727,9 +8758,8 @@ class Examiner:
         undone = git.changes(result.before, result.after).keys() - self.fixes_in(result, tree).keys()
         if undone and result.stop != Stop.PREPARE:
             commit = wrap(git, result.after, wrap(git, result.before))
-            warn(
-                f"{listing(sorted(undone))} changed in {Worktree(lane).path} during the check; that is only in {commit}"
-            )
+            names = listing(sorted(undone))
+            warn(f"{names} changed in {Worktree(lane).path} during the check; that is only in the commit {commit}")
 
     def with_fixes(self, steps: Sequence[MergeStep]) -> list[MergeStep]:
         """Add what passing checks changed in the incoming files, each with the last lane that changed that file."""
@@ -8804,9 +8834,8 @@ def result_of_step(step: MergeStep, ledger: Ledger, manner: Manner) -> ApplyResu
         message = f"{verb}; resolve the conflicts in {listing(step.conflicts, 40)}"
         return ApplyResult(status, fate, message, step.conflicts)
     if manner.undo:
-        return ApplyResult(
-            status, Fate.UNDONE, "undone" if step.after != step.before else "there was nothing to take out"
-        )
+        message = "undone" if step.after != step.before else "there was nothing to take out"
+        return ApplyResult(status, Fate.UNDONE, message)
 
     strays = read_record(status.lane).strays
     remark = f"; not merged: {listing(strays)}" if strays else ""
@@ -8855,39 +8884,25 @@ def apply_to_checkout(repo: str, statuses: Sequence[Status], manner: Manner) -> 
         Stage(repo).roll_back_and_remove()
         ledger = Ledgers().of(statuses[0].lane)
 
-        candidates = []
-        results = []
-        for status in statuses:
-            try:
-                chosen = choose_for_undo(status, ledger, manner) if manner.undo else choose(status, ledger, manner)
-            except Refusal as refusal:
-                chosen = ApplyResult(status, Fate.HELD_BACK, f"not applied: {refusal}")
-            if isinstance(chosen, ApplyResult):
-                results.append(chosen)
-            else:
-                candidates.append(chosen)
+        candidates, settled = choose_among(statuses, ledger, manner)
 
-        if manner.undo:
-            candidates.reverse()
-        present = [result.status for result in results if result.fate is Fate.PRESENT]
+        present = [result.status for result in settled if result.fate is Fate.PRESENT]
         examiner = Examiner(ledger, [Candidate(status, read_work(status.lane)) for status in present])
         try:
             tried = land_what_passes(candidates, examiner, manner, lock)
         except Refusal as refusal:
-            tried = [
-                ApplyResult(candidate.status, Fate.HELD_BACK, f"not applied: {refusal}") for candidate in candidates
-            ]
+            tried = [could_not_apply(candidate.status, refusal) for candidate in candidates]
 
     if manner.undo:
-        return results + tried
+        return settled + tried
 
-    for result in results:
+    for result in settled:
         let_release_drop(result)
     works = {candidate.status.lane.mark: candidate.work for candidate in candidates}
     for result in tried:
         if not ledger.once_landed(works[result.status.lane.mark].result):  # or the user has reworded it on purpose
             record_rejection(result, current_branch(repo) or "")
-    return results + tried
+    return settled + tried
 
 
 def apply(statuses: Sequence[Status], manner: Manner) -> list[ApplyResult]:
@@ -8929,7 +8944,8 @@ def apply_json(wave: Wave, result: ApplyResult) -> Json:
 
 def apply_line(wave: Wave, result: ApplyResult) -> str:
     lane = result.status.lane
-    return f"{lane.name if lane.wave == wave.name else lane.address}: {result.message}"
+    name = lane.name if lane.wave == wave.name else lane.address
+    return f"{name}: {result.message}"
 
 
 def apply_lines(wave: Wave, results: Sequence[ApplyResult], manner: Manner) -> list[str]:
@@ -8947,7 +8963,8 @@ def apply_lines(wave: Wave, results: Sequence[ApplyResult], manner: Manner) -> l
         parts.append("If the check fails for reasons of your own, --no-check applies without it.")
 
     done = sum(result.is_applied or result.fate is Fate.UNDONE for result in results)
-    parts.append(f"{wave.name}: {done} of {count(len(results), 'lane')} {'undone' if manner.undo else 'applied'}")
+    verb = "undone" if manner.undo else "applied"
+    parts.append(f"{wave.name}: {done} of {count(len(results), 'lane')} {verb}")
     return fit_quotes(parts)
 
 
@@ -9115,8 +9132,11 @@ def release(home: WorkDir, name: str, ledgers: Ledgers, force: bool, is_named: b
 
         statuses = []
         for follower in followers:
-            with suppress(Refusal) if force else ExitStack():  # --force also takes a wave whose files cannot be read
+            try:
                 statuses.append(follower.status())
+            except Refusal:
+                if not force:  # which also takes a wave whose files cannot be read
+                    raise
 
         reasons = [] if force else list(reasons_to_keep(wave, statuses, ledgers))
         abandoned = [status.lane.name for status in statuses if is_abandoned(status)]
@@ -9162,7 +9182,7 @@ def release_lines(home: WorkDir, results: Sequence[Release], are_named: bool) ->
         for dropped in result.dropped:
             address = f"{result.wave}/{dropped.lane}"
             if dropped.was_delivered:
-                yield f"{address} is in your checkout in a later form; its own was {dropped.commit}"
+                yield f"{address} was applied and has been edited since, so nothing is lost. It was {dropped.commit}"
             else:
                 yield f"dropped the work of {address}. Until git gc prunes it: git cherry-pick {dropped.commit}"
         if are_named and not result.reasons:
