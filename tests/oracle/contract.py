@@ -2,6 +2,8 @@
 
 from enum import Enum
 
+from .files import differing, only
+
 # Red with two claims, and while the story makes it flaky.
 CHECK = 'test ! -e "$HOME/flaky" && test "$(ls | grep -c claim$)" -le 1'
 
@@ -26,7 +28,8 @@ def is_green(files):
 
 def paths_of(lanes):
     """These files count as the checkout's even if git ignores them."""
-    return {name for lane in lanes for name in (*lane.start, *lane.result)}
+    names = {name for lane in lanes for name in (*lane.start, *lane.result)}
+    return names | {name for lane in lanes if lane.effect for name in differing(*lane.effect)}
 
 
 def has_landed_relative(lane):
@@ -46,6 +49,24 @@ def merge_of(judge, lane, ours):
     return judge.merge(lane.carried, ours, lane.result)
 
 
+def reversal(judge, effect, ours):
+    """The merge that takes out of these files what an apply changed."""
+    return judge.merge(effect.after, ours, effect.before)
+
+
+def joint_effect(judge, earlier, later):
+    """Of landing a lane twice, or None if the contract does not fix it."""
+    if not earlier or not later:
+        return None
+    without = reversal(judge, earlier, later.before)
+    return None if without.conflicts else later._replace(before=without.files)
+
+
+def sees_the_checkout(source, branch):
+    """Whether a continuation starts from the checkout, rather than from its source's own snapshot."""
+    return branch in (source.branch, source.rejected_on)
+
+
 def own_delivery(judge, lane, ours):
     merge = merge_of(judge, lane, ours)
     if merge is None:
@@ -53,6 +74,10 @@ def own_delivery(judge, lane, ours):
     if not merge.conflicts:
         return Delivery.MISSING if merge.clean_changes else Delivery.DELIVERED
     if not lane.landed or any(name in merge.files for name in merge.clean_changes):
+        return Delivery.MISSING
+    if not lane.effect:
+        return Delivery.UNCLEAR
+    if only(ours, merge.conflicts) == only(lane.effect.before, merge.conflicts):  # the markers were thrown away
         return Delivery.MISSING
     # The old name of a rename that conflicts looks like a clean deletion.
     return Delivery.UNCLEAR if merge.clean_changes else Delivery.DELIVERED
@@ -69,15 +94,15 @@ def delivery(judge, lane, ours):
     return Delivery.MISSING
 
 
-def overwrites_untracked(merge, ours, may_change):
-    """Git follows a rename into a file that the user has not added, which pmd may refuse to write."""
+def overwrites_protected(merge, ours, may_change):
+    """pmd may refuse to write a file with mixed line ends, or an untracked one into which git follows a rename."""
     return any(name in ours and name not in may_change for name in merge.clean_changes)
 
 
 def ruling_on_merge(merge, ours, may_change, checked):
     if merge.conflicts:
         return Ruling.CONFLICTS
-    if not merge.clean_changes or overwrites_untracked(merge, ours, may_change):
+    if not merge.clean_changes or overwrites_protected(merge, ours, may_change):
         return Ruling.EITHER
     if checked and not is_green(merge.files):
         return Ruling.RED if is_green(ours) else Ruling.EITHER

@@ -22,6 +22,16 @@ def read_file(path):
     return File(mode, path.read_bytes().decode("latin-1"))
 
 
+def write_file(path, file):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if file.mode == LINK:
+        path.symlink_to(file.text)
+        return
+    path.write_bytes(file.text.encode("latin-1"))
+    if file.mode == EXECUTABLE:
+        path.chmod(0o755)
+
+
 def read_files(folder):
     """Every file, byte for byte, outside git's and pi's own folders."""
     files = {}
@@ -38,6 +48,11 @@ def read_files(folder):
 def with_lf(files):
     """The files as git stores them, whatever line endings the checkout has."""
     return {name: File(file.mode, file.text.replace("\r\n", "\n")) for name, file in files.items()}
+
+
+def with_mixed_line_ends(files):
+    """The names of the files that git could not write again as they are."""
+    return {name for name, file in files.items() if 0 < file.text.count("\r\n") < file.text.count("\n")}
 
 
 def only(files, names):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from support import stand_in
 
@@ -40,6 +40,13 @@ git stash list --format='%H^3:aside' | git cat-file --batch
 """
 
 
+class Effect(NamedTuple):
+    """The checkout on both sides of a lane's landing."""
+
+    before: dict
+    after: dict
+
+
 @dataclass(eq=False)
 class Lane:
     wave: str
@@ -60,9 +67,13 @@ class Lane:
     tidy: bool = True  # its folder holds nothing else that pmd may want to keep
     partial: bool = False
     moved: bool = False  # to another commit
+    has_committed: bool = False
 
     landed: bool = False  # by apply, with no --undo since
+    effect: Optional[Effect] = None  # of that, if it is known
     ever_landed: bool = False
+    in_applied_wave: bool = False  # `apply WAVE` has run, whatever became of this lane
+    rejected_on: Optional[str] = None  # the branch on which apply left it out, for a conflict or a red check
     released: bool = False
 
     def __str__(self):
@@ -70,6 +81,14 @@ class Lane:
 
     def newest(self):
         return self.successor.newest() if self.successor else self
+
+    def parts(self):
+        """What `apply` takes under its name: each lane in its row of successors that has landed, and the newest."""
+        if not self.successor:
+            return [self]
+        if self.landed:
+            return [self, *self.successor.parts()]
+        return self.successor.parts()
 
     def descendants(self):
         return [lane for heir in self.heirs for lane in (heir, *heir.descendants())]
@@ -85,6 +104,13 @@ def install_pi(box):
 
 def signal_file(box, wave, name, kind):
     return box.root / f"lanes/{wave}-{name}.{kind}"
+
+
+def free_name(box, lane):
+    """`resume` may give the name of a released wave to a new one."""
+    for kind in ("folder", "done"):
+        signal_file(box, lane.wave, lane.name, kind).unlink(missing_ok=True)
+    lane.wave += " (released)"
 
 
 def project_files(folder, start):
@@ -126,7 +152,11 @@ def claim(story, lane):
 
 
 def use_git(story, lane):
-    run(story, lane, story.dice.choice(GIT_COMMANDS).format(number=story.next_number()))
+    line = story.dice.choice(GIT_COMMANDS).format(number=story.next_number())
+    run(story, lane, line)
+    lane.has_committed |= COMMIT_ALL in line
+    if ".env" not in lane.start and ".env" not in lane.result[".gitignore"].text:
+        lane.tidy = False  # git may have written the copy of the secret anew, which looks like an edit
 
 
 def move_to_another_commit(story, lane):
@@ -135,6 +165,8 @@ def move_to_another_commit(story, lane):
     lane.moved = True
     untouched = lane.result == lane.start and lane.tidy
     run(story, lane, story.dice.choice(DEPARTURES) if untouched else REBASE)
+    if untouched and lane.has_committed:  # even an empty commit on the branch that it left may count as work
+        lane.tidy = False
 
 
 def set_aside(story, lane):

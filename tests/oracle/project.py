@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,18 +21,6 @@ IGNORED = {".env": "a secret\n", "build/mine.o": "the user's build\n"}
 # What may grow. The refs are compared through git, since their files depend on the format.
 STORES = {"objects", "lfs"}
 REF_FILES = {"refs", "reftable", "packed-refs"}
-
-
-def git_with_reftable():
-    """The path of a git that knows reftable: this machine's, or else conda-forge's."""
-    version = toolchain.output_of("git", "--version").split()[2]
-    if toolchain.version_of(version) >= (2, 45):
-        return Path(shutil.which("git"))
-    folder = toolchain.TOOLS / "git"
-    if not (folder / ".installed").exists() and not shutil.which("micromamba"):
-        sys.exit("This test needs git 2.45 or newer. Install it, or micromamba, which can fetch it.")
-    create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", "git>=2.45"]
-    return toolchain.once(folder, "git", create) / "bin/git"
 
 
 def choose_settings(dice):
@@ -73,7 +60,7 @@ class Project:
             config += "[submodule]\nrecurse = true\n"
         if "reftable" in self.settings:
             config += "[init]\ndefaultRefFormat = reftable\n"
-            (self.box.bin / "git").symlink_to(git_with_reftable())
+            (self.box.bin / "git").symlink_to(toolchain.git_with_reftable())
         write(root / ".gitconfig", config)
 
     def create(self):

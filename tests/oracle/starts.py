@@ -9,7 +9,7 @@ from support.sandbox import PATIENCE, until
 from . import contract, edits
 from . import lane as lanes
 from .contract import CHECK, Delivery
-from .files import EXECUTABLE, LINK, PLAIN, File, assert_same, only, with_lf, words_in
+from .files import EXECUTABLE, LINK, PLAIN, File, assert_same, only, read_files, with_lf, words_in
 from .lane import Lane, project_files, signal_file
 from .project import EMAIL
 
@@ -85,8 +85,13 @@ def resume_wave(story, required, wave, *names):
 
 def adopt(story, source, wave, name, folder):
     """Take a continuation into the story, and let it mend what it finds."""
-    start = story.project.snapshot() if story.project.branch() == source.branch else source.start
-    lane = Lane(wave, name, folder, source.branch, source.check, start, start, start, source)
+    branch = story.project.branch()
+    if contract.sees_the_checkout(source, branch):
+        start = story.project.snapshot()
+    else:
+        branch = source.branch
+        start = source.start
+    lane = Lane(wave, name, folder, branch, source.check, start, start, start, source)
     lane.removed = set(source.removed)
     lane.tidy = all(relative.tidy for relative in source.family())
     lane.exact = source.exact
@@ -111,12 +116,13 @@ def adopt(story, source, wave, name, folder):
 
 def assert_carries_source(story, lane):
     source = lane.source
-    if story.project.branch() != source.branch:
+    if story.project.branch() != lane.branch:
         if source.exact:
             assert_same(lane.carried, source.result, f"on another branch, {lane} does not start from its source")
         return
 
-    lost = words_in(lane.start) - source.removed - words_in(lane.carried)
+    # The user's edit of a file follows it, even into an ignored folder.
+    lost = words_in(lane.start) - source.removed - words_in(read_files(lane.folder))
     assert not lost, f"{lane} starts without the checkout's {lost}"
 
     delivery = contract.delivery(story.judge, source, lane.start)
@@ -181,6 +187,7 @@ def check_again(story, lane):
     with story.project.untouched():
         answer = story.pmd("check", lane.wave, lane.name, codes=(0, 1))
     lane.outcome = outcome_of_check(lane)
+    lane.rejected_on = None
     assert_collected(story, [lane], answer)
 
 

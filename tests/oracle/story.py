@@ -24,7 +24,6 @@ class Story:
         self.dice = random.Random(seed)
         self.count = 0
         self.lanes = []
-        self.waves_applied = set()
         self.dropped = set()  # words that were rightly taken out of the checkout
         self.set_aside = {}  # words that are in no result, each with the lane whose folder holds it
 
@@ -92,7 +91,7 @@ class Story:
             (1.2, starts.check_again, [lane for lane in last if can_be_checked(lane)]),
             (3, landings.apply_lane, [lane for lane in ready if not lane.newest().landed]),
             (1, landings.apply_lane, [lane for lane in ready if lane.newest().landed]),
-            (5, landings.apply_wave, [wave for wave in ready_waves if wave not in self.waves_applied]),
+            (5, landings.apply_wave, [wave for wave in ready_waves if not self.lanes_of(wave)[0].in_applied_wave]),
             (1, landings.apply_wave, ready_waves),
             (2, landings.undo, [lane for lane in last if lane.landed]),
             (2.5, landings.release, ended_waves),

@@ -1,7 +1,7 @@
 """What the user does between pmd's commands."""
 
 from .edits import random_edit, weighted_choice
-from .files import words_in
+from .files import differing, words_in, write_file
 from .starts import kill
 
 COMMIT_ALL = "git add -A; git commit -q --allow-empty -m Work"
@@ -26,6 +26,19 @@ def run(story, line):
     before = words_in(story.project.on_disk())
     story.project.shell(line)
     story.dropped |= before - words_in(story.project.on_disk())
+
+
+def put_back(story, earlier):
+    """Make the checkout's files what they were."""
+    now = story.project.on_disk()
+    names = differing(now, earlier)
+    print("user puts back", *names)
+    for name in names:
+        path = story.box.project / name
+        path.unlink(missing_ok=True)
+        if name in earlier:
+            write_file(path, earlier[name])
+    story.dropped |= words_in(now) - words_in(earlier)
 
 
 def edit(story):
