@@ -1,7 +1,7 @@
 """A continuation does not hide or lose what its source did."""
 
 from support.changes import START, add_submodule, applied, is_kept, rounds, run_scripts, unapplied
-from support.checkouts import COMMIT, carry_on, files, work, worktree
+from support.checkouts import COMMIT, carry_on, commit, files, work, worktree
 from support.sandbox import PATIENCE, write
 
 
@@ -64,3 +64,17 @@ def test_a_continuations_repository_outlasts_the_users_gc(repo):
 
     repo.git("status", cwd=worktree(repo, "w-2"))
     repo.run("release", "w-2")
+
+
+def test_a_repository_that_was_handed_on_outlasts_the_release_of_its_sources_and_a_gc(repo):
+    run_scripts(repo, a=rounds(repo, "touch first", "touch second", "touch third"))
+    commit(repo, {"later.txt": "later\n"})
+    repo.run("resume", "w", "a", "--wait", PATIENCE)
+    repo.run("resume", "w", "a", "--wait", PATIENCE)
+    repo.run("apply", "w")
+    repo.run("release", "w", "w-2")
+
+    repo.git("gc", "-q", "--prune=now")
+
+    repo.git("status", cwd=worktree(repo, "w-3"))
+    repo.run("release", "w-3")
