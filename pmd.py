@@ -8708,11 +8708,17 @@ class Examiner:
 
         if (trial, tree) not in self.failures:
             with_folders = [owner for owner in owners if Worktree(owner.status.lane).is_held()]
-            merged = listing([lane.status.lane.name for lane in lanes], 4)
-            subject = f"{one_line(trial.item, 100)} in a copy" if trial.item else "a copy"
-            warn(f"checking {subject} of your files, with {merged} merged: {one_line(trial.check, 100)}")
+            self.announce(trial, lanes)
             self.failures[trial, tree] = self.examine((with_folders or owners)[-1], tree)
         return self.failures[trial, tree]
+
+    @staticmethod
+    def announce(trial: Trial, lanes: Sequence[Candidate]) -> None:
+        if trial.item:
+            warn(f"checking the merged files for {one_line(trial.item, 100)}")
+        else:
+            merged = listing([lane.status.lane.name for lane in lanes], 4)
+            warn(f"checking a copy of your files, with {merged} merged: {one_line(trial.check, 100)}")
 
     def examine(self, host: Candidate, tree: str) -> str | None:
         lane = host.status.lane
@@ -8942,16 +8948,17 @@ def apply_json(wave: Wave, result: ApplyResult) -> Json:
     return {"name": lane.name, "applied": result.is_applied, **without_nulls(optional)}
 
 
-def apply_line(wave: Wave, result: ApplyResult) -> str:
-    lane = result.status.lane
-    name = lane.name if lane.wave == wave.name else lane.address
+def apply_line(result: ApplyResult) -> str:
+    status = result.status
+    is_earlier_part = successor_of(status.wave, status.record)
+    name = status.lane.address if is_earlier_part else status.lane.name
     return f"{name}: {result.message}"
 
 
 def apply_lines(wave: Wave, results: Sequence[ApplyResult], manner: Manner) -> list[str]:
     parts: list[str | Quote] = []
     for result in results:
-        parts.append(apply_line(wave, result))
+        parts.append(apply_line(result))
         if result.check_output:
             parts.append(Quote(last_lines(result.check_output), "--json"))
 
@@ -9733,7 +9740,7 @@ def run_apply(call: Call) -> Exit:
 
     tried = [result for result in results if result.fate is not Fate.SKIPPED]
     if args.json:
-        warn(*(apply_line(wave, result) for result in results if result.fate is Fate.SKIPPED))
+        warn(*(apply_line(result) for result in results if result.fate is Fate.SKIPPED))
     data = {"wave": wave.name, "lanes": [apply_json(wave, result) for result in tried]}
     answer(call, data, apply_lines(wave, results, manner))
     return apply_code(results)
