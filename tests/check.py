@@ -23,11 +23,10 @@ def run(*argv, tolerated=0):
 
 
 def lint():
-    *_, newest_python = toolchain.pythons().values()
-    tools = toolchain.venv("lint", newest_python, toolchain.LINT_PACKAGES)
+    tools = toolchain.venv("lint", toolchain.LINT_PACKAGES)
     run(tools / "ruff", "check", ".")
     run(tools / "ruff", "format", "--check", ".")
-    run(tools / "mypy", "--strict", "--python-version=3.9", "--cache-dir=.tools/mypy", "pmd.py")
+    run(tools / "mypy", "--strict", "--cache-dir=.tools/mypy", "pmd.py")
     lint_javascript()
 
 
@@ -48,31 +47,30 @@ def install_pi():
     toolchain.pi(version)
 
 
-def pytest(python_version, python, arguments):
-    """Run pytest, and give whether it selected any test."""
-    tools = toolchain.venv(f"python-{python_version}", python, toolchain.TEST_PACKAGES)
-    print(f"Testing pi {os.environ['PMD_TEST_PI']} on Python {python_version}: {arguments[1]}", flush=True)
+def pytest(arguments, python=sys.executable):
+    """Run pytest, with pmd on the given Python. Gives whether it selected any test."""
+    tools = toolchain.venv("test", toolchain.TEST_PACKAGES)
+    os.environ["PMD_TEST_PYTHON"] = str(python)
+    version = toolchain.output_of(python, "--version")
+    print(f"Testing pmd on {version} with pi {os.environ['PMD_TEST_PI']}: {arguments[1]}", flush=True)
     return run(tools / "pytest", "-c", ".pytest.ini", *arguments, tolerated=NONE_SELECTED) == 0
 
 
 def test(*arguments):
-    """The quick tests, on the oldest Python."""
+    """The quick tests."""
     install_pi()
-    oldest, *_ = toolchain.pythons().items()
-    if not pytest(*oldest, [*QUICK, *arguments]):
+    if not pytest([*QUICK, *arguments]):
         sys.exit("No test was selected. Slow ones run only in `make test-all`.")
 
 
 def test_all(*arguments):
-    """Every test on the oldest Python, and the quick ones on the newest."""
+    """Every test, and then the quick ones again with pmd on the oldest Python."""
     install_pi()
     toolchain.pi(toolchain.OLDEST_PI)
-    oldest, *others = toolchain.pythons().items()
-    selected = [pytest(*oldest, [*part, *arguments]) for part in (ALL_BUT_CROWDS, CROWDS)]
+    selected = [pytest([*part, *arguments]) for part in (ALL_BUT_CROWDS, CROWDS)]
     if not any(selected):
         sys.exit("No test was selected.")
-    for python in others:
-        pytest(*python, [*QUICK, *arguments])
+    pytest([*QUICK, *arguments], toolchain.oldest_python())
 
 
 if __name__ == "__main__":

@@ -134,7 +134,7 @@ def strike(box, wave, name, fault):
         pids = {"supervisor": supervisor_above(int(until(hold.read_text, LONGEST_WAVE)))}
     else:
         until(lambda: b"ANSWER" in (box.work / f"{stem}.events.jsonl").read_bytes(), LONGEST_WAVE)
-        pids = dict(zip(["supervisor", "pi"], box.pids(stem)))
+        pids = dict(zip(["supervisor", "pi"], box.pids(stem), strict=True))
     kill_and_wait(*(pids[blow] for blow in blows if blow in pids))
     kills = [box.start("kill", wave, name) for blow in blows if blow == "kill"]
     if fault.held_in == "seal":  # nothing interrupts that step

@@ -36,10 +36,10 @@ jobs:
         with:
           python-version: |
             3.9
-            3.13
+            3.15
       - uses: actions/setup-node@v5
         with:
-          node-version: 22
+          node-version-file: .node-version
           check-latest: true
       - if: runner.os == 'Linux'
         run: sudo apt-get update && sudo apt-get install -y ripgrep fd-find

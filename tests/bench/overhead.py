@@ -81,7 +81,7 @@ def pss_mb(pid):
 def memory_without(box, parent):
     try:
         return sum(pss_mb(pid) for pid in box.processes() if pid != parent.session.process.pid)
-    except (OSError, IndexError):  # a passing process has ended
+    except OSError, IndexError:  # a passing process has ended
         return None
 
 

@@ -32,7 +32,7 @@ class Cost(NamedTuple):
 
 
 def median_cost(costs):
-    return Cost(*map(median, zip(*costs)))
+    return Cost(*map(median, zip(*costs, strict=True)))
 
 
 def total_cost(costs):

@@ -36,7 +36,9 @@ def test_activity_tells_a_tool_from_a_wait_a_stream_and_a_retry(box):
 
     def activities_match():
         lanes = box.json("status", "w")["lanes"]
-        return all(re.fullmatch(rf"{what} \([1-9]\d*s\)", lane["activity"]) for what, lane in zip(expected, lanes))
+        return all(
+            re.fullmatch(rf"{what} \([1-9]\d*s\)", lane["activity"]) for what, lane in zip(expected, lanes, strict=True)
+        )
 
     until(activities_match)
     with Terminal(box, "status", "w", columns=50) as terminal:
@@ -99,7 +101,7 @@ def test_log_is_a_readable_transcript(box):
         "  failed: ENOENT",
     ]
     starts += ["| All done.", "a  completed"]
-    assert [line[: len(start)] for line, start in zip(lines[-len(starts) :], starts)] == starts
+    assert [line[: len(start)] for line, start in zip(lines[-len(starts) :], starts, strict=True)] == starts
 
 
 def test_log_follows_a_lane_to_its_end_and_repeats_nothing(box):

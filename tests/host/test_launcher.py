@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import sys
 
 import pytest
 
 from support import stand_in
 from support.sandbox import write
-from support.subject import PMD
+from support.subject import PMD, PYTHON
 
 WATCH_COMPILER = """
 import runpy, sys
@@ -39,7 +38,7 @@ def version(box, **options):
 
 def compilations(box, **options):
     """Run the launcher, and give the number of times that it compiled pmd.py."""
-    done = box.call([sys.executable, "-ISc", WATCH_COMPILER, *box.command, "--version"], **options)
+    done = box.call([PYTHON, "-ISc", WATCH_COMPILER, *box.command, "--version"], **options)
     assert done.stdout.startswith("pmd ")
     return done.stderr.count("compiled pmd.py")
 
@@ -115,7 +114,7 @@ def test_the_source_may_lie_at_an_odd_path(box, folder):
 
 
 def test_a_python_at_a_path_with_a_space_still_gives_a_launcher(box):
-    (box.root / "my python").symlink_to(os.path.dirname(python := os.path.realpath(sys.executable)))
+    (box.root / "my python").symlink_to(os.path.dirname(python := os.path.realpath(PYTHON)))
     box.call([box.root / "my python" / os.path.basename(python), box.bin / "pmd", "setup"])
     box.call([box.agent / "bin/pmd", "status"])
 

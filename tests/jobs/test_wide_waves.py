@@ -16,7 +16,9 @@ NOTES_ITS_BOOT = 'fs.appendFileSync(`${process.env.HOME}/booted`, process.env.PM
 def dispatch(box, scripts, *flags):
     """Start lanes a, b, c and so on."""
     box.extension(NOTES_ITS_BOOT)
-    return box.run("dispatch", "w", *(f"{name}={each.brief}" for name, each in zip("abcdefgh", scripts)), *flags)
+    return box.run(
+        "dispatch", "w", *(f"{name}={each.brief}" for name, each in zip("abcdefgh", scripts, strict=False)), *flags
+    )
 
 
 def booted(box):

@@ -69,7 +69,7 @@ def test_provider_and_model_mean_exactly_that_model(each_pi):
         "coder-2": "lab/coder-2-pro",
     }
     lanes, scripts = run_lanes(each_pi, {f"l{n}": {"model": model} for n, model in enumerate(models)})
-    assert dict(zip(models, (lane["model"] for lane in lanes.values()))) == models
+    assert dict(zip(models, (lane["model"] for lane in lanes.values()), strict=True)) == models
     for name, lane in lanes.items():
         assert lane["model"] or (lane["outcome"], scripts[name].requests) == ("configuration_error", [])
 

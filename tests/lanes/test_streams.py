@@ -69,7 +69,7 @@ def test_a_50_mb_line_is_read_in_little_memory(box, stream, bulk):
     assert facts(box.lane()) == box.clean
     box.run("setup")
     box.call([box.agent / "bin/pmd", "--version"])  # or the peak would be the compiler's
-    peak = int(box.call([sys.executable, "-c", PEAK, box.agent / "bin/pmd", "status", "w"]).stdout)
+    peak = int(box.call(["python3", "-c", PEAK, box.agent / "bin/pmd", "status", "w"]).stdout)
     assert peak * (1 if sys.platform == "darwin" else 1024) < 30e6
     assert box.artifact() == (text if bulk == "the answer" else "the answer")
     stream.unlink()

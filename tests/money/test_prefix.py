@@ -35,7 +35,7 @@ def ruled(each_pi):
 def two_lanes(box, wave, *flags, shared=""):
     """Run lanes a and b, whose briefs differ only after the shared text, and give their first requests."""
     scripts = [box.model.script(say("Done.")) for _ in "ab"]
-    briefs = [f"{name}={shared}{script.brief}" for name, script in zip("ab", scripts)]
+    briefs = [f"{name}={shared}{script.brief}" for name, script in zip("ab", scripts, strict=True)]
     box.run("dispatch", wave, *briefs, *flags, *WAIT)
     return [script.requests[0] for script in scripts]
 
@@ -90,7 +90,7 @@ def test_lanes_in_worktrees_and_their_continuations_share_all_but_their_folders(
     sequels = two_lanes(ruled, "more", "--from", "w/b")
     places = folders(ruled, "more")
     assert places[0] != places[1]
-    for sequel, place in zip(sequels, places):
+    for sequel, place in zip(sequels, places, strict=True):
         assert extends(sequel, b)
         assert place in last_text(sequel)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Optional
+from typing import NamedTuple
 
 from support import stand_in
 
@@ -53,14 +53,14 @@ class Lane:
     name: str
     folder: Path
     branch: str  # of the checkout, when `start` was taken
-    check: Optional[str]
+    check: str | None
     start: dict  # the snapshot
     carried: dict  # the snapshot, with its source's work
     result: dict
-    source: Optional["Lane"] = None
+    source: Lane | None = None
     heirs: list = field(default_factory=list)  # its continuations
-    successor: Optional["Lane"] = None  # the one among them that `resume` made
-    outcome: Optional[str] = None
+    successor: Lane | None = None  # the one among them that `resume` made
+    outcome: str | None = None
     removed: set = field(default_factory=set)  # the words that it, or its source, deleted
 
     exact: bool = True  # the contract leaves one possible result
@@ -70,10 +70,10 @@ class Lane:
     has_committed: bool = False
 
     landed: bool = False  # by apply, with no --undo since
-    effect: Optional[Effect] = None  # of that, if it is known
+    effect: Effect | None = None  # of that, if it is known
     ever_landed: bool = False
     in_applied_wave: bool = False  # `apply WAVE` has run, whatever became of this lane
-    rejected_on: Optional[str] = None  # the branch on which apply left it out, for a conflict or a red check
+    rejected_on: str | None = None  # the branch on which apply left it out, for a conflict or a red check
     released: bool = False
 
     def __str__(self):

@@ -34,7 +34,7 @@ def dispatch(story):
         folders = [folder_once_working(story, wave, name) for name in names]
     assert len(set(names)) == size
 
-    for name, folder in zip(names, folders):
+    for name, folder in zip(names, folders, strict=True):
         lane = Lane(wave, name, folder, story.project.branch(), check, snapshot, snapshot, snapshot)
         story.lanes.append(lane)
         assert_same(project_files(folder, snapshot), snapshot, f"{lane} does not start from the checkout")
@@ -79,7 +79,7 @@ def resume_wave(story, required, wave, *names):
     assert {lane.name for lane in required} <= set(taken), "resume left out a lane"
 
     sources = {lane.name: lane.newest() for lane in story.lanes_of(wave)}
-    for name, folder in zip(taken, folders):
+    for name, folder in zip(taken, folders, strict=True):
         sources[name].successor = adopt(story, sources[name], answer["wave"], name, folder)
 
 

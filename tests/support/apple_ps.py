@@ -24,7 +24,7 @@ def command(pid, name, with_environment):
     try:
         if with_environment and words[-1] and os.path.basename(os.readlink(f"/proc/{pid}/exe")) not in APPLES:
             words += read(f"{pid}/environ").split("\0")[:-1]
-    except (PermissionError, FileNotFoundError, IndexError):
+    except PermissionError, FileNotFoundError, IndexError:
         words = []
     return " ".join(words).replace("\n", "\\012").replace("\t", "\\011") or f"({name})"
 

@@ -1,7 +1,6 @@
 """Ways to set up a user's repository, and to see what became of a lane's work."""
 
 import shutil
-import sys
 from contextlib import contextmanager
 
 from . import toolchain
@@ -166,7 +165,7 @@ def released_pmd(box, release):
     shown = box.call(["git", "-C", toolchain.ROOT, "show", f"{release}:pmd.py"], code=None)
     assert shown.returncode == 0, f"this test needs commit {release}; run it in a full clone (git fetch --unshallow)"
     current = box.command
-    box.command = [sys.executable, write(box.root / f"{release}/pmd.py", shown.stdout)]
+    box.command = ["python3", write(box.root / f"{release}/pmd.py", shown.stdout)]
     try:
         yield
     finally:

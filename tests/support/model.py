@@ -9,12 +9,12 @@ import re
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
-from typing import Callable, Optional
 
 from . import toolchain
 from .wires import ERROR_EVENT, WIRES, messages_of, text_of, tools_of
@@ -29,15 +29,15 @@ node = lru_cache(toolchain.node)
 class Reply:
     chunks: tuple = ()  # strings, and Blocks
     calls: tuple = ()
-    finish: Optional[str] = "stop"  # see wires.py; None drops the connection in mid-answer
+    finish: str | None = "stop"  # see wires.py; None drops the connection in mid-answer
     status: int = 200
-    before: Optional[threading.Event] = None  # silence until this is set
-    after: Optional[threading.Event] = None  # a stall, after the chunks, until this is set
+    before: threading.Event | None = None  # silence until this is set
+    after: threading.Event | None = None  # a stall, after the chunks, until this is set
     pace: float = 0  # seconds between chunks
     prompt_tokens: int = PROMPT_TOKENS
-    routed_to: Optional[str] = None  # the model that answers, if not the one asked for
+    routed_to: str | None = None  # the model that answers, if not the one asked for
     delay: float = 0  # seconds of silence before the answer
-    end_turn: Optional[bool] = None  # only Codex sends it
+    end_turn: bool | None = None  # only Codex sends it
 
 
 def say(*chunks, **options):
@@ -76,7 +76,7 @@ def unzstd(body):
 class Script:
     brief: str
     steps: tuple
-    checkpoint: Optional[Reply]  # the reply to a request for a checkpoint; None ignores it
+    checkpoint: Reply | None  # the reply to a request for a checkpoint; None ignores it
     requests: list = field(default_factory=list)
     asked_at: list = field(default_factory=list)
     answered_at: list = field(default_factory=list)
@@ -107,7 +107,7 @@ class Handler(BaseHTTPRequestHandler):
             if self.headers["Content-Encoding"] == "zstd":
                 body = unzstd(body)
             self.answer(json.loads(body))
-        except (OSError, json.JSONDecodeError):
+        except OSError, json.JSONDecodeError:
             pass  # the lane was killed in mid-request
 
     def answer(self, request):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from . import toolchain
 from .model import PRICES, Model, say
-from .subject import FROM_BYTECODE, PMD
+from .subject import FROM_BYTECODE, PMD, PYTHON
 
 QUICK_PI = Path(__file__).with_name("quick_pi.py")
 PATIENCE = 90  # seconds; only a failing test waits this long
@@ -84,7 +85,7 @@ class Sandbox:
         for folder in (self.agent, self.project, self.bin, self.root / "tmp"):
             folder.mkdir(parents=True)
         self.use_lone_file()
-        for name, target in {"pi": pi(pi_version), "node": node(), "python3": sys.executable}.items():
+        for name, target in {"pi": pi(pi_version), "node": node(), "python3": PYTHON}.items():
             (self.bin / name).symlink_to(target)
         self.command = [str(self.bin / "pmd")]
         self.env = {
@@ -143,8 +144,8 @@ class Sandbox:
 
     def patch_pmd(self, statement):
         """Run pmd with one of its globals changed, for what this machine cannot be made to show."""
-        self.call([sys.executable, "-Bc", LOAD_PMD + statement])  # fail here, since `start` reads no stderr
-        self.command = [sys.executable, "-Bc", f"{LOAD_PMD}{statement}\npmd.main()"]
+        self.call([PYTHON, "-Bc", LOAD_PMD + statement])  # fail here, since `start` reads no stderr
+        self.command = [PYTHON, "-Bc", f"{LOAD_PMD}{statement}\npmd.main()"]
 
     @property
     def work(self):
@@ -172,6 +173,7 @@ class Sandbox:
         child = self.spawn(argv, **options)
         out, err = child.communicate(stdin, timeout=PATIENCE * 2)
         assert "Traceback" not in err, err
+        assert not re.search(r"pmd(\.py)?:\d+: \w*Warning", err), err
         assert code in (None, child.returncode), f"exit {child.returncode}\n{out}\n{err}"
         return subprocess.CompletedProcess(argv, child.returncode, out, err)
 

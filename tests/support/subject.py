@@ -1,13 +1,14 @@
-"""The pmd.py under test: the checkout's, or the one that PMD_TEST_FILE names."""
+"""The pmd.py under test and the Python that runs it. PMD_TEST_FILE and PMD_TEST_PYTHON name others."""
 
 import hashlib
 import os
-import py_compile
-from importlib.util import cache_from_source
+import subprocess
+import sys
 from pathlib import Path
 
 from . import toolchain
 
+PYTHON = os.environ.get("PMD_TEST_PYTHON") or sys.executable
 LOADER = """#!/usr/bin/env python3
 from importlib.machinery import SourceFileLoader
 
@@ -26,8 +27,7 @@ def snapshot(original):
         draft.write_bytes(source)
         draft.chmod(0o755)
         draft.replace(copy)
-    if not os.path.exists(cache_from_source(copy)):
-        py_compile.compile(str(copy), doraise=True, invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)
+    subprocess.run([PYTHON, "-m", "compileall", "-q", "--invalidation-mode=unchecked-hash", copy], check=True)
     return copy
 
 

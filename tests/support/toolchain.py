@@ -1,7 +1,7 @@
 """Installs what the tests need into .tools, which git ignores. Each step runs only once."""
 
-import glob
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -13,8 +13,11 @@ PI = "@earendil-works/pi-coding-agent"
 NEWEST_PI = os.environ.get("PMD_TEST_PI") or "1.12.0"  # a version, or a tag of npm's such as latest
 OLDEST_PI = "1.4.0"
 PEER = "pi-subagents@0.88.1"
-TEST_PACKAGES = ["pytest==8.4.2", "pytest-xdist==3.8.0", "hatchling==1.27.0"]
-LINT_PACKAGES = ["ruff==0.17.8", "mypy==1.19.1"]
+PYTHON = (ROOT / ".python-version").read_text().strip()  # runs the tests and the tools
+OLDEST_PYTHON = "3.9"  # must run pmd.py, and nothing else here
+NODE = (ROOT / ".node-version").read_text().strip()
+TEST_PACKAGES = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hatchling==1.33.0"]
+LINT_PACKAGES = ["ruff==0.17.8", "mypy==2.5.0"]
 ESLINT_PACKAGES = ["eslint@10.17.0", "@eslint/js@10.0.1"]
 
 
@@ -22,12 +25,16 @@ def output_of(*argv):
     """A command's stdout, or "" if it fails."""
     try:
         return subprocess.run(argv, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
+    except OSError, subprocess.CalledProcessError:
         return ""
 
 
 def version_of(text):
     return tuple(int(part) for part in text.lstrip("v").split(".") if part.isdigit())
+
+
+if sys.version_info < version_of(PYTHON):
+    sys.exit(f"The tests need Python {PYTHON}. Name one, as in: make test PYTHON=python{PYTHON}")
 
 
 def once(folder, wanted, *commands):
@@ -42,20 +49,20 @@ def once(folder, wanted, *commands):
     return folder
 
 
-def from_conda_forge(name, package, label, need):
+def from_conda_forge(name, package, need):
     """The path of a program that this machine lacks. `need` tells a user without micromamba what to install."""
     folder = TOOLS / name
     if not (folder / ".installed").exists() and not shutil.which("micromamba"):
-        sys.exit(f"{need}. Install it, or micromamba, which can fetch it.")
+        sys.exit(f"{need}. Install micromamba, which can fetch it.")
     create = ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", package]
-    return once(folder, label, create) / "bin" / name
+    return once(folder, package, create) / "bin" / name
 
 
 def node():
-    """The path of a Node that is new enough for pi."""
-    if version_of(output_of("node", "--version")) >= (22, 19):
+    """The path of a Node that is new enough: this machine's, or else conda-forge's."""
+    if version_of(output_of("node", "--version")) >= version_of(NODE):
         return Path(output_of("node", "-p", "process.execPath"))
-    return from_conda_forge("node", "nodejs=22", label="Node 22", need="pi needs Node 22.19 or newer")
+    return from_conda_forge("node", f"nodejs={NODE}", need=f"The tests need Node {NODE}")
 
 
 def npm(*words):
@@ -89,25 +96,21 @@ def eslint():
     return npm_package("eslint", *ESLINT_PACKAGES) / "node_modules/eslint/bin/eslint.js"
 
 
-def pythons():
-    """The oldest and the newest supported Python on this machine, by version."""
-    pyenv = os.environ.get("PYENV_ROOT", "~/.pyenv")
-    candidates = [sys.executable, *(f"python3.{minor}" for minor in range(9, 20))]
-    candidates += glob.glob(os.path.expanduser(f"{pyenv}/versions/3.*/bin/python"))
-    probe = "import ensurepip, sys; print('%d.%d' % sys.version_info[:2], sys.executable)"
-    answers = (output_of(candidate, "-c", probe).partition(" ") for candidate in candidates)
-    found = {version: path for version, _, path in answers if version_of(version) >= (3, 9)}
-    if not found:
-        sys.exit("The tests need Python 3.9 or newer with venv (on Debian: python3-venv).")
-    ranked = sorted(found, key=version_of)
-    return {version: found[version] for version in (ranked[0], ranked[-1])}
+def oldest_python():
+    """The path of the oldest Python that pmd supports: this machine's, or else conda-forge's."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+    for candidate in [f"python{OLDEST_PYTHON}", *pyenv.glob(f"versions/{OLDEST_PYTHON}.*/bin/python")]:
+        if path := output_of(candidate, "-c", "import sys; print(sys.executable)"):
+            return Path(path)
+    return from_conda_forge("python3", f"python={OLDEST_PYTHON}", need=f"`make test-all` needs Python {OLDEST_PYTHON}")
 
 
-def venv(name, python, packages):
+def venv(name, packages):
     """The bin folder of a virtual environment with these packages."""
     folder = TOOLS / name
     install = [folder / "bin/python", "-m", "pip", "install", "-q", "--disable-pip-version-check"]
-    once(folder, f"{name}: {' '.join(packages)}", [python, "-m", "venv", folder], install + packages)
+    wanted = f"{' '.join(packages)} on Python {platform.python_version()}"
+    once(folder, wanted, [sys.executable, "-m", "venv", folder], install + packages)
     return folder / "bin"
 
 
@@ -116,7 +119,7 @@ def program(name):
     found = shutil.which(name)
     if found:
         return Path(found)
-    return from_conda_forge(name, name, label=name, need=f"This test needs {name}")
+    return from_conda_forge(name, name, need=f"This test needs {name}")
 
 
 def git_with_reftable():
@@ -124,4 +127,4 @@ def git_with_reftable():
     version = output_of("git", "--version").split()[2]
     if version_of(version) >= (2, 45):
         return Path(shutil.which("git"))
-    return from_conda_forge("git", "git>=2.45", label="git", need="This test needs git 2.45 or newer")
+    return from_conda_forge("git", "git>=2.45", need="This test needs git 2.45 or newer")

@@ -7,7 +7,6 @@ a word of the format's own, such as "pause_turn" or "incomplete.content_filter",
 import itertools
 import json
 from dataclasses import dataclass
-from typing import Optional
 
 CACHED_TOKENS = 200
 OUTPUT_TOKENS = 50
@@ -21,7 +20,7 @@ class Block:
     """A chunk that begins a text block. Plain strings after it add to that block."""
 
     text: str
-    phase: Optional[str] = None  # "commentary" or "final_answer"; only Responses and Codex send it
+    phase: str | None = None  # "commentary" or "final_answer"; only Responses and Codex send it
     refusal: bool = False  # likewise
 
 

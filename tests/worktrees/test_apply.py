@@ -141,7 +141,7 @@ def test_a_wave_without_worktrees_has_nothing_to_apply(repo):
 
 
 def test_patches_that_were_merged_by_other_means_count_as_applied(repo):
-    work(repo, **{name: f"{substitute(line, name)}; touch {name}" for name, line in zip("abc", "246")})
+    work(repo, **{name: f"{substitute(line, name)}; touch {name}" for name, line in zip("abc", "246", strict=True)})
     repo.shell("git apply .pi/work/w-a.patch; git add -u; git apply -3 .pi/work/w-b.patch; touch c")
     refusal = repo.refused("release", "w")
     assert [f"lane {name} has" in refusal for name in "abc"] == [False, False, True]
