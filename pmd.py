@@ -7527,8 +7527,18 @@ def plan_orders(requests: Sequence[Request], wave: Wave, config: Config, faults:
 
     if len(orders) < 2:
         return orders
-    shared = len(os.path.commonprefix([order.brief for order in orders]).encode())
+    shared = len(common_start([order.brief for order in orders]).encode())
     return [order._replace(lane=order.lane._replace(shared_bytes=shared)) for order in orders]
+
+
+def common_start(texts: Sequence[str]) -> str:
+    """What all of the texts begin with. The first and the last in sorted order differ soonest."""
+    first = min(texts)
+    last = max(texts)
+    for index, character in enumerate(first):
+        if character != last[index]:
+            return first[:index]
+    return first
 
 
 def free_name(name: str, folder: str) -> str:
@@ -7553,7 +7563,7 @@ def clashes(wave: Wave) -> Iterator[str]:
     paths += [lane.path(suffix) for lane in wave.lanes for suffix in (*LANE_FILES, ARTIFACT, PATCH)]
     if os.path.lexists(wave.file(MANIFEST)):
         free = free_name(wave.name, wave.home.path)
-        yield f"wave {wave.name} is in use; release it, or choose a free name such as {free}"
+        yield f"wave {wave.name} is in use; choose a free name such as {free}"
     elif taken := list(filter(os.path.lexists, paths)):
         yield f"{listing(taken, 3)} would be overwritten; rename the wave or lane, or move them"
 

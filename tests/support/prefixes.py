@@ -1,7 +1,7 @@
 """What a provider's prompt cache would make of recorded requests."""
 
 import json
-import os
+from itertools import takewhile
 
 
 def without_marks(value):
@@ -25,7 +25,8 @@ def prompt_of(request):
 def uncached(request, earlier):
     """The end of a request's prompt, from where it first differs from that of an earlier request."""
     prompt = prompt_of(request)
-    shared = os.path.commonprefix([prompt, prompt_of(earlier)])
+    pairs = zip(prompt, prompt_of(earlier), strict=False)
+    shared = list(takewhile(lambda pair: pair[0] == pair[1], pairs))
     return prompt[len(shared) :]
 
 
