@@ -103,7 +103,10 @@ import sys
 if sys.version_info < (3, 9):  # noqa: UP036 - an older Python must get this far
     sys.exit("pmd needs Python 3.9 or newer.")
 
-# Start-up is most of a call's time, so a module that few calls need is imported where it is used.
+# Start-up is most of a call's time. Python 3.15 imports these at their first use, and rarer ones are imported where
+# they are needed.
+__lazy_modules__ = ["shutil", "subprocess"]
+
 import argparse
 import fcntl
 import io
@@ -7275,6 +7278,7 @@ def start_supervisors(
 ) -> None:
     """Fork a supervisor for each lane, and wait until all are in line. The caller holds the manifest's lock."""
     import gc
+    import subprocess  # noqa: F401 - once here, or else each fork would load its own copy
 
     confirmed, in_line = os.pipe()
 
@@ -7909,6 +7913,19 @@ def large_files(git: Git, changes: Mapping[str, Difference]) -> list[str]:
     return [name for name, old, new in zip(changes, is_large[::2], is_large[1::2]) if old or new]
 
 
+def patch_by_id(name: str, change: Difference) -> str:
+    """The patch that adds or deletes a large file. Git would read the whole file to print these lines."""
+    quoted = re.sub(rb"[^\w ./-]", lambda match: b"\\%03o" % ord(match[0]), os.fsencode(name)).decode()
+    mode = f"new file mode {change.new_mode}" if change.is_added else f"deleted file mode {change.old_mode}"
+    lines = [
+        f'diff --git "a/{quoted}" "b/{quoted}"',
+        mode,
+        f"index {change.old_id}..{change.new_id}",
+        "Binary files differ",
+    ]
+    return "\n".join(lines) + "\n"
+
+
 def write_patch(lane: Lane, git: Git, base: str, tree: str) -> list[str]:
     """Write a lane's patch, and give the files that it names only by their ids. `git apply` finds those by id."""
     changes = git.changes(base, tree)
@@ -7920,7 +7937,10 @@ def write_patch(lane: Lane, git: Git, base: str, tree: str) -> list[str]:
         if without_large != base:
             git.run("diff-tree", "-r", "--patch", "--full-index", "--binary", base, without_large, into=file)
         if large:
-            git.run("diff-tree", "-r", "--patch", "--full-index", without_large, tree, into=file)
+            git.run("diff-tree", "-r", "--patch", "--full-index", "--diff-filter=ad", without_large, tree, into=file)
+        for name in large:
+            if changes[name].is_added or changes[name].is_deleted:
+                file.write(patch_by_id(name, changes[name]).encode())
     return large
 
 
@@ -7954,7 +7974,8 @@ def collect_change(wave: Wave, lane: Lane, ledgers: Ledgers) -> Change:
     commit = work.result if base == start else reparent(git, work.result, wrap(git, base, work.start))
 
     large = write_patch(lane, git, base, work.tree)
-    stat = ("diff-tree", "-r", "--find-renames", base, work.tree)
+    renames = "--find-renames=100%" if large else "--find-renames"  # git reads files whole to see if they are alike
+    stat = ("diff-tree", "-r", renames, base, work.tree)
     files = list(ledger.git.changes(base, work.tree))
     lines = re.findall(r"(?m)^(\d+)\t(\d+)\t", git.run(*stat, "--numstat")) if files else []
     diffstat = git.run(*stat, "--stat=80", "--stat-count=20") if files else ""

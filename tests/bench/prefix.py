@@ -1,9 +1,9 @@
 """How much of a lane's request a provider's cache could not serve, read from the requests that the model recorded."""
 
 import json
-from os.path import commonprefix
 
 from support.model import say
+from support.prefixes import after_shared_start
 from support.sandbox import write
 
 from .boxes import commit_files, install_peer, install_pmd, sandbox
@@ -48,7 +48,7 @@ def lane_requests(name, size, worktrees):
 
 
 def unshared(request, earlier):
-    return len(request) - max(len(commonprefix([request, other])) for other in earlier)
+    return min(len(after_shared_start(request, other)) for other in earlier)
 
 
 def describe(requests):

@@ -22,12 +22,14 @@ def prompt_of(request):
     return "".join(json.dumps(part) for part in without_marks(parts_of(request)))
 
 
+def after_shared_start(text, other):
+    shared = list(takewhile(lambda pair: pair[0] == pair[1], zip(text, other, strict=False)))
+    return text[len(shared) :]
+
+
 def uncached(request, earlier):
     """The end of a request's prompt, from where it first differs from that of an earlier request."""
-    prompt = prompt_of(request)
-    pairs = zip(prompt, prompt_of(earlier), strict=False)
-    shared = list(takewhile(lambda pair: pair[0] == pair[1], pairs))
-    return prompt[len(shared) :]
+    return after_shared_start(prompt_of(request), prompt_of(earlier))
 
 
 def extends(request, earlier):

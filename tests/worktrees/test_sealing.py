@@ -1,5 +1,6 @@
 """When a lane ends, its result becomes a commit, which nothing that happens later can change."""
 
+import shlex
 import shutil
 
 import pytest
@@ -47,6 +48,20 @@ def test_patches_hold_edits_new_and_binary_files_and_commits_and_git_apply_count
     assert files(repo.project) == {"one.txt": "one\nmore\nmost\n", "ü.bin": "\0\xff"}
     repo.run("release", "w")
     assert_nothing_is_left(repo)
+
+
+def test_git_never_reads_a_large_file_whole_to_name_it_in_a_patch(repo):
+    commit(repo, {"gone.bin": "gone\n" * 10**6, "changed.bin": "old\n" * 10**6})
+    repo.patch_pmd("pmd.LARGEST_IN_PATCH = 10**6")
+    odd_name = 'a "new"\t日本語\\.bin'
+    work(repo, a=f"yes | head -c 5000000 > {shlex.quote(odd_name)}; rm gone.bin; echo more >> changed.bin")
+
+    patch(repo).unlink()
+    repo.run("collect", "w", env={"GIT_ALLOC_LIMIT": "2m"})
+    repo.git("apply", patch(repo))
+    assert (repo.project / odd_name).stat().st_size == 5000000
+    assert (repo.project / "changed.bin").read_text().endswith("old\nmore\n")
+    assert not (repo.project / "gone.bin").exists()
 
 
 def test_a_patch_names_a_large_file_by_its_id_and_git_apply_still_takes_it(repo):
