@@ -109,6 +109,7 @@ __lazy_modules__ = ["shutil", "subprocess"]
 
 import argparse
 import fcntl
+import gc
 import io
 import json
 import os
@@ -1546,6 +1547,7 @@ pmd dispatch --spec - --tools read,edit --worktree --wait \\
 LAUNCHER = """
 # Runs pmd.py from cached bytecode. Written by `pmd setup`, which replaces or removes this file.
 import contextlib
+import gc
 import importlib.util
 import marshal
 import os
@@ -1581,6 +1583,7 @@ def load():
     return load_cached(source) or compile(source, path, "exec")
 
 
+gc.disable()  # loading makes many objects and no garbage; pmd turns it on again
 try:
     code = load()
 except OSError as error:
@@ -3415,6 +3418,13 @@ def checksum(path: str) -> str:
     return f"{size} {crc:08x}\n"
 
 
+def open_on(stack: ExitStack, path: str, mode: str, buffering: int = -1) -> IO[bytes]:
+    """Open a file until a stack closes. `enter_context` would cost each call the import of `inspect`."""
+    file = open(path, mode, buffering, opener=open_own)  # noqa: SIM115
+    stack.callback(file.close)
+    return file
+
+
 def remove(path: str) -> None:
     with refusing(f"remove {path}"), suppress(FileNotFoundError):
         os.unlink(path)
@@ -3645,7 +3655,7 @@ def locked_manifest(home: WorkDir, name: str, how: int = fcntl.LOCK_SH) -> Itera
     with ExitStack() as stack:
         with refusing(f"open {path}", "it must be a plain file of yours"), suppress(FileNotFoundError, BlockingIOError):
             if NAME.accepts(name):
-                file = stack.enter_context(open(path, mode, buffering=0, opener=open_own))
+                file = open_on(stack, path, mode, buffering=0)
                 fcntl.flock(file, how)
                 if os.fstat(file.fileno()).st_nlink:  # or it was released meanwhile
                     data = file.read()
@@ -3675,7 +3685,7 @@ def editing(wave: Wave) -> Iterator[None]:
     """Let one call at a time collect, check, apply, resume or release a wave. No other call waits for this lock."""
     with ExitStack() as stack:
         with suppress(OSError):  # a dispatch or a release was cut off, or the disk is read-only
-            lock = stack.enter_context(open(wave.file(GUARD_FILE), "r+b", opener=open_own))
+            lock = open_on(stack, wave.file(GUARD_FILE), "r+b")
             fcntl.flock(lock, fcntl.LOCK_EX)
         with holding(wave):
             pass  # it may have been released during the wait
@@ -3848,8 +3858,14 @@ def load_config(flags: Settings, faults: Faults) -> Config:
 
 
 def which(program: str) -> str | None:
-    found = shutil.which(os.path.expanduser(program))
-    return found and os.path.abspath(found)
+    """The program that a shell would run. Nearly every call asks, and shutil takes 5 ms to import."""
+    program = os.path.expanduser(program)
+    folders = [""] if "/" in program else os.get_exec_path()
+    for folder in folders:
+        path = os.path.join(folder, program)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return os.path.abspath(path)
+    return None
 
 
 def own_program() -> tuple[str, ...]:
@@ -7277,7 +7293,6 @@ def start_supervisors(
     kind: type[Supervisor], wave: Wave, lanes: Sequence[Lane], tether: int | None = None, head_start: float = 0
 ) -> None:
     """Fork a supervisor for each lane, and wait until all are in line. The caller holds the manifest's lock."""
-    import gc
     import subprocess  # noqa: F401 - once here, or else each fork would load its own copy
 
     confirmed, in_line = os.pipe()
@@ -7728,7 +7743,7 @@ def claim(wave: Wave) -> Iterator[IO[bytes]]:
     taken = Refusal(f"wave {wave.name} was claimed by another call; choose another name")
     with refusing(f"write {path}"), ExitStack() as closing:
         try:
-            file = closing.enter_context(open(path, "xb", opener=open_own))
+            file = open_on(closing, path, "xb")
         except FileExistsError:
             raise taken from None
 
@@ -10272,6 +10287,9 @@ def prepare_process() -> None:
     """Make the process the same however it was started."""
     if sys.getfilesystemencoding() != "utf-8":
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.argv])
+
+    gc.freeze()  # what has been loaded so far is never garbage
+    gc.enable()
 
     # The number of a standard stream that is closed must not go to a file of ours.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
