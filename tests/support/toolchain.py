@@ -13,7 +13,6 @@ PI = "@earendil-works/pi-coding-agent"
 NEWEST_PI = os.environ.get("PMD_TEST_PI") or "1.12.0"  # a version, or a tag of npm's such as latest
 OLDEST_PI = "1.4.0"
 PEER = "pi-subagents@0.88.1"
-PYTHON = (ROOT / ".python-version").read_text().strip()  # runs the tests and the tools
 OLDEST_PYTHON = "3.9"  # must run pmd.py, and nothing else here
 NODE = (ROOT / ".node-version").read_text().strip()
 TEST_PACKAGES = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hatchling==1.33.0"]
@@ -31,10 +30,6 @@ def output_of(*argv):
 
 def version_of(text):
     return tuple(int(part) for part in text.lstrip("v").split(".") if part.isdigit())
-
-
-if sys.version_info < version_of(PYTHON):
-    sys.exit(f"The tests need Python {PYTHON}. Name one, as in: make test PYTHON=python{PYTHON}")
 
 
 def once(folder, wanted, *commands):
