@@ -3183,7 +3183,8 @@ def next_steps(wave: Wave, results: Sequence[Collected], job: Wave) -> Iterator[
             ready[name] = result.change.files
     contested = [name for name, lanes in Counter(chain(*ready.values())).items() if lanes > 1]
     if contested:
-        yield f"Several lanes change {listing(contested, 3)}. To take only one: {job.command('apply', 'LANE')}"
+        take_one = job.command("apply", "LANE")
+        yield f"Several lanes change {listing(contested, 3)}. If they are alternatives, take only one: {take_one}"
     if ready:
         names = [] if is_whole_wave else list(ready)
         yield f"Apply: {job.command('apply', *names)}"
@@ -9194,7 +9195,8 @@ def release(home: WorkDir, name: str, ledgers: Ledgers, force: bool, is_named: b
         reasons = [] if force else list(reasons_to_keep(wave, statuses, ledgers))
         abandoned = [status.lane.name for status in statuses if is_abandoned(status)]
         if abandoned and not is_named:
-            remedies = f"run {wave.command('resume', '--wait')}, or give up with {wave.command('release')}"
+            give_up = wave.command("release", "--force") if reasons else wave.command("release")
+            remedies = f"run {wave.command('resume', '--wait')}, or give up with {give_up}"
             reasons.insert(0, f"unfinished: {listing(abandoned)}; {remedies}")
         if len(reasons) > 20:
             reasons[20:] = [f"and {len(reasons) - 20} more such reasons"]
@@ -9235,7 +9237,7 @@ def release_lines(home: WorkDir, results: Sequence[Release], are_named: bool) ->
         for dropped in result.dropped:
             address = f"{result.wave}/{dropped.lane}"
             if dropped.was_delivered:
-                yield f"{address} was applied and has been edited since, so nothing is lost. It was {dropped.commit}"
+                yield f"your checkout has the work of {address} in a later form. The original was {dropped.commit}"
             else:
                 yield f"dropped the work of {address}. Until git gc prunes it: git cherry-pick {dropped.commit}"
         if are_named and not result.reasons:

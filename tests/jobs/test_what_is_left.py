@@ -45,6 +45,16 @@ def test_a_lane_that_stopped_at_its_turn_limit_is_listed_and_kept_until_its_wave
     assert_nothing_is_left(box)
 
 
+def test_the_command_that_release_all_offers_for_giving_up_works_on_a_lane_with_changes(repo):
+    run_scripts(repo, "--check", "false", a=rounds(repo, "touch new"), code=1)
+
+    report = repo.run("release", "--all").stdout
+
+    assert "unapplied work" in report
+    repo.shell(report.partition("give up with ")[2].partition(";")[0])
+    assert_nothing_is_left(repo)
+
+
 def test_release_all_takes_a_suspect_lane_once_it_has_been_carried_on_to_its_end(repo):
     repo.dispatch(fail(400), say("Done."))
     repo.run("collect", "w", "--wait", code=1)
