@@ -32,6 +32,7 @@ def lanes_saying(box, texts):
     return [f"l{n}={box.model.script(say(text)).brief}" for n, text in enumerate(texts)]
 
 
+@pytest.mark.slow
 def test_every_lane_is_told_that_nobody_can_answer_and_what_gets_delivered(each_pi):
     box = each_pi
     plain, worker = box.dispatch(flags=["--no-extensions", *WAIT]), box.model.script(say("done"))
@@ -42,6 +43,7 @@ def test_every_lane_is_told_that_nobody_can_answer_and_what_gets_delivered(each_
         assert "nobody can answer" not in brief
 
 
+@pytest.mark.slow
 def test_a_turn_that_an_extension_forces_does_not_replace_the_answer(each_pi):
     box = each_pi
     box.extension(ONE_MORE_TURN)
@@ -50,6 +52,7 @@ def test_a_turn_that_an_extension_forces_does_not_replace_the_answer(each_pi):
     assert box.lane()["outcome"] == "completed" and (box.project / "seen").read_text() == box.artifact()
 
 
+@pytest.mark.slow
 def test_a_report_before_a_last_tool_call_is_shown_but_narration_is_not(quick):
     look = {"path": "."}
     quick.dispatch(call("ls", look, "Let me look."), call("ls", look, REPORT), say("That is all."), flags=WAIT)
@@ -81,6 +84,7 @@ def test_a_tool_that_ends_the_run_gives_the_answer(each_pi):
     assert {lane["outcome"] for lane in box.json("status", "w")["lanes"]} == {"completed"}
 
 
+@pytest.mark.slow
 def test_json_carries_whole_texts(quick):
     answers = [json.dumps({"lane": n, "rows": ["é\u202e" * 50] * 100 * 4**n}, ensure_ascii=False) for n in range(3)]
     dispatched = quick.json("dispatch", "w", *lanes_saying(quick, answers), *WAIT)["lanes"]
@@ -121,6 +125,7 @@ def test_a_lanes_text_cannot_pass_for_a_line_of_pmds_or_steer_the_terminal(quick
     assert (quick.work / "w-answer.md").read_bytes().decode() == forged
 
 
+@pytest.mark.slow
 def test_an_answer_is_printed_even_if_its_artifact_cannot_be_written(quick):
     quick.dispatch(say(REPORT))
     quick.ended()
@@ -128,6 +133,7 @@ def test_an_answer_is_printed_even_if_its_artifact_cannot_be_written(quick):
     assert "not collected" in quick.refused("release", "w")
 
 
+@pytest.mark.slow
 def test_text_output_names_the_model_that_answered(box):
     routed, plain = box.model.script(say("a", routed_to="cheaper")), box.model.script(say("b"))
     report = box.run("dispatch", "w", f"a={routed.brief}", f"b={plain.brief}", *WAIT).stdout

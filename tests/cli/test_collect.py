@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 from support.model import Reply, bash, call, say, silence, stall
 from support.sandbox import until, write
 
@@ -11,6 +13,7 @@ def section(checkpoint, title):
     return checkpoint.partition(f"## {title}\n")[2].partition("\n## ")[0].strip().replace("> \n", "\n")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_tells_what_was_done_and_what_was_interrupted(each_pi):
     box = each_pi
     both = (("bash", {"command": "echo $$ > started; sleep 600"}), ("ls", {"path": "."}))
@@ -39,6 +42,7 @@ def test_files_with_long_or_spaced_names_are_listed_exactly(box):
     assert section(box.artifact(), "Files written by edit or write") == f"- {name}"
 
 
+@pytest.mark.slow
 def test_streamed_fragments_survive_a_kill(each_pi):
     box = each_pi
     box.dispatch(call("ls", {}, "First I look."), stall("The cause ", "is a race"))
@@ -77,12 +81,14 @@ def test_collect_does_not_overwrite_what_the_user_wrote(quick):
     assert "not collected" in quick.refused("release", "w")
 
 
+@pytest.mark.slow
 def test_a_reader_that_goes_away_causes_no_traceback(quick):
     quick.dispatch(say("line\n" * 100_000))
     quick.ended()
     assert quick.shell("pmd log w a | head -1").stderr == ""
 
 
+@pytest.mark.slow
 def test_interrupting_a_waiting_dispatch_leaves_the_lanes_running(quick):
     script = quick.model.script(silence())
     call = quick.start("dispatch", "w", f"a={script.brief}", "--wait", "600")

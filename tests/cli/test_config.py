@@ -9,6 +9,7 @@ pytestmark = pytest.mark.usefixtures("quick")
 NAME = "pi-minimal-dispatch.json"
 
 
+@pytest.mark.slow
 def test_later_sources_win(box):
     def deadline(wave, *flags, **lane):
         spec = write(box.root / "spec", {"wave": wave, "lanes": [{"name": "a", "brief": "hi", **lane}]})
@@ -55,6 +56,7 @@ def test_a_whole_number_may_have_a_decimal_point(box):
     assert '"deadlineSec": 1200,' in box.run("dispatch", "w", "a=hello", "--json").stdout
 
 
+@pytest.mark.slow
 def test_the_users_own_config_may_give_a_path_to_pi(box):
     (box.bin / "pi").rename(box.root / "my-pi")
     write(box.agent / NAME, {"piBin": "~/my-pi"})

@@ -42,6 +42,7 @@ def test_wait_needs_no_time_wherever_it_stands(canned, line):
     assert "| the answer" in canned.shell(f"pmd dispatch {line}").stdout
 
 
+@pytest.mark.slow
 def test_wait_takes_wait_and_a_lane_may_follow_a_slash(canned):
     canned.run("dispatch", "w", "a=Go", "b=Go")
     for words in (["--wait", 60], ["--wait"], ["--wait-sec", "1m"]):
@@ -70,6 +71,7 @@ def test_a_near_miss_gets_a_corrected_command_that_works(canned, guess, right):
     canned.shell(f"pmd {right}")
 
 
+@pytest.mark.slow
 def test_a_name_in_use_gets_a_free_one_and_no_advice_to_release_the_source(box):
     box.run("dispatch", "q", "a=Go", "--wait")
     stand_in.install(box)
@@ -79,6 +81,7 @@ def test_a_name_in_use_gets_a_free_one_and_no_advice_to_release_the_source(box):
     box.run("dispatch", re.findall(r"q-\d+", refusal)[-1], "a=More", "--from", "q/a")
 
 
+@pytest.mark.slow
 def test_from_keeps_the_tools_of_its_source_unless_others_are_given(box):
     box.run("dispatch", "q", "a=Go", "--tools", "read,bash,edit", "--wait")
     same = box.dispatch(wave="same", flags=["--from", "q/a", "--wait"])

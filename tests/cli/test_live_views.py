@@ -3,6 +3,8 @@
 import re
 import threading
 
+import pytest
+
 from support.model import bash, call, fail, say, silence, stall
 from support.sandbox import until
 from support.terminal import Terminal
@@ -80,6 +82,7 @@ def test_watch_and_wait_redraw_in_place_until_the_wave_ends(quick):
             assert "w: 1 completed" in last_frame and "running" not in last_frame
 
 
+@pytest.mark.slow
 def test_log_is_a_readable_transcript(box):
     steps = [
         fail(503),

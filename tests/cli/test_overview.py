@@ -24,6 +24,7 @@ def names(box):
     return [wave["wave"] for wave in box.json("status")["waves"]]
 
 
+@pytest.mark.slow
 def test_the_overview_has_a_line_for_each_wave_newest_last_with_what_is_left_to_do_and_a_total(waves):
     *rows, total = waves.run("status").stdout.splitlines()
     marks = {row.split()[0]: [word for word in ("unapplied", "uncollected", "running") if word in row] for row in rows}
@@ -46,6 +47,7 @@ def test_release_all_takes_what_needs_no_force_and_says_why_the_rest_stays(waves
     assert not any(wave["released"] for wave in waves.json("release", "--all")["waves"])
 
 
+@pytest.mark.slow
 def test_release_of_several_waves_goes_on_past_a_refusal(waves):
     refusal = waves.refused("release", "x-patch", "z-read", "y-applied", "z-read")
     assert "x-patch" in refusal and names(waves) == ["x-patch", "w-unread", "v-live"]
@@ -55,6 +57,7 @@ def test_release_of_several_waves_goes_on_past_a_refusal(waves):
     assert waves.files() == [] and "refs/pmd" not in waves.git("for-each-ref")
 
 
+@pytest.mark.slow
 def test_release_given_a_lane_never_takes_its_whole_wave(box):
     stand_in.install(box)
     box.run("dispatch", "w", "a=Go", "b=Go", "--wait")

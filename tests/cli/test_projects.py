@@ -14,6 +14,7 @@ def work_dir_from(box, folder, *flags):
     return Path(box.json("dispatch", "w", "a=Go", *flags, cwd=folder)["manifestPath"]).parent
 
 
+@pytest.mark.slow
 def test_a_wave_from_a_subfolder_runs_there_and_is_found_from_anywhere(repo):
     stand_in.install(repo, work="touch here")
     write(repo.project / "sub/brief.md", "Go")

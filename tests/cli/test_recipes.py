@@ -102,6 +102,7 @@ def test_best_of_three(app):
     assert_nothing_is_left(app)
 
 
+@pytest.mark.slow
 def test_review(app):
     app.model.script(writes("src/cache.js", "// unbounded\n"), say("Done."), brief="Add a cache")
     reviewer = app.model.script(bash("git diff HEAD; touch scratch"), say("Bound it."), brief="Run and review")
@@ -115,6 +116,7 @@ def test_review(app):
     assert_nothing_is_left(app)
 
 
+@pytest.mark.slow
 def test_many_files(app):
     models = json.loads((app.agent / "models.json").read_text())
     models["providers"]["scripted"]["models"][0]["contextWindow"] = 10**7
@@ -138,6 +140,7 @@ def test_many_files(app):
     assert_nothing_is_left(app)
 
 
+@pytest.mark.slow
 def test_one_commit_for_each_lane(app):
     app.model.script(writes("docs.md", "docs\n"), say("Done."), brief="Update the docs")
     app.model.script(writes("one.txt", "linted\n"), say("Done."), brief="Fix the lint errors")
@@ -152,6 +155,7 @@ def test_one_commit_for_each_lane(app):
     assert_nothing_is_left(app)
 
 
+@pytest.mark.slow
 def test_a_lane_that_changed_nothing_gives_no_commit_to_pick(app):
     app.model.script(writes("docs.md", "docs\n"), say("Done."), brief="Update the docs")
     app.model.script(say("There are none."), brief="Fix the lint errors")
@@ -161,6 +165,7 @@ def test_a_lane_that_changed_nothing_gives_no_commit_to_pick(app):
     assert app.git("log", "-2", "--format=%s").splitlines() == ["Update the docs", "More"] and failures == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answer", "outcome"), [("[]", "completed"), ('["a key"]', "check_failed"), ("{}", "check_failed")]
 )

@@ -78,6 +78,7 @@ def test_a_bad_spec_is_refused(box, spec, message):
     assert message in box.refused("dispatch", "--spec", "-", stdin=spec)
 
 
+@pytest.mark.slow
 def test_all_faults_are_listed_at_once(box):
     box.configure(pollMs=1)
     faults = box.refused("dispatch", "W", "a=@gone.md", "B=hi", "--thinking", "x", "--pi-bin", "nope")
@@ -104,6 +105,7 @@ def test_a_deleted_current_folder_is_named(box):
     assert "current folder" in box.shell("mkdir gone; cd gone; rmdir ../gone; pmd status", code=2).stderr
 
 
+@pytest.mark.slow
 def test_an_unknown_wave_or_lane_names_what_there_is(quick):
     quick.run("dispatch", "real", "a=hello")
     for command in ("status", "wait", "kill", "collect", "release"):

@@ -3,6 +3,8 @@
 import shlex
 import shutil
 
+import pytest
+
 from support.checkouts import lanes, work
 from support.sandbox import PATIENCE
 
@@ -31,6 +33,7 @@ def test_a_trace_shows_the_commands_of_a_call_on_stderr_and_those_of_its_forks_i
     assert repo.files() == []
 
 
+@pytest.mark.slow
 def test_nothing_is_traced_unless_that_is_asked_for(repo):
     assert traced_commands(work(repo, a="touch new").stderr) == []
     assert "w-a.trace" not in repo.files()

@@ -13,6 +13,7 @@ def old(real_repo):
     return real_repo
 
 
+@pytest.mark.slow
 def test_an_unapplied_lane_is_listed(old):
     with released_pmd(old, FORMAT_1_RELEASE):
         work(old, a="echo precious > new.txt")

@@ -42,6 +42,7 @@ def release_all(box):
 # Ended waves
 
 
+@pytest.mark.slow
 def test_an_ended_wave_opens_applies_and_releases(old):
     with old_pmd(old):
         old.run("dispatch", "w", *lanes(old, a="echo lane >> one.txt; touch new", b="true"), "--worktree")
@@ -76,6 +77,7 @@ def test_work_that_the_old_pmd_applied_and_the_user_reworded_is_delivered(old):
     release_all(old)
 
 
+@pytest.mark.slow
 def test_work_that_the_old_pmd_recorded_as_applied_is_missing_once_the_files_lack_it(old):
     with old_pmd(old):
         work(old, a="echo lane > one.txt")
@@ -98,6 +100,7 @@ def test_work_that_the_old_pmd_applied_can_be_undone(old):
     assert files(old.project) == DIRTY
 
 
+@pytest.mark.slow
 def test_what_an_old_prepare_and_check_made_is_neither_work_nor_a_hand_edit(old):
     flags = [*checked("touch report"), "--prepare", "touch installed; echo relocked >> one.txt"]
     with old_pmd(old):
@@ -132,6 +135,7 @@ def test_release_keeps_a_hand_edit_in_an_old_folder_and_check_takes_it(old):
 # Continuations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("waves", [["more"], ["w", "more"]], ids=" then ".join)
 def test_an_old_continuation_lands_with_or_after_its_source(old, waves):
     with old_pmd(old):
@@ -145,6 +149,7 @@ def test_an_old_continuation_lands_with_or_after_its_source(old, waves):
     release_all(old)
 
 
+@pytest.mark.slow
 def test_two_old_continuations_of_one_lane_land_after_their_source_is_released(old):
     with old_pmd(old):
         work(old, a="touch first")
@@ -177,6 +182,7 @@ def test_an_old_chain_is_continued_with_its_history_its_work_and_its_dependencie
     release_all(old)
 
 
+@pytest.mark.slow
 def test_an_old_lane_that_failed_its_check_is_resumed_with_that_check_and_followed(old):
     script = rounds(old, "touch half", "touch done")
     with old_pmd(old):
@@ -190,6 +196,7 @@ def test_an_old_lane_that_failed_its_check_is_resumed_with_that_check_and_follow
     release_all(old)
 
 
+@pytest.mark.slow
 def test_a_lane_that_the_old_pmd_resumed_lands_from_the_newer_wave(old):
     with old_pmd(old):
         run_scripts(old, "--check", "test -e done", a=rounds(old, "touch half", "touch done"), code=1)
@@ -215,6 +222,7 @@ def start_live_wave(old, *flags):
     return gate
 
 
+@pytest.mark.slow
 def test_a_live_wave_is_seen_to_its_end_and_applied(old):
     gate = start_live_wave(old, *checked("true"))
     assert by_name(old.json("status", "w"), "state") == {"a": "running", "b": "starting"}
@@ -229,6 +237,7 @@ def test_a_live_wave_is_seen_to_its_end_and_applied(old):
     release_all(old)
 
 
+@pytest.mark.slow
 def test_a_live_wave_is_killed_and_resumed(old):
     gate = start_live_wave(old, "--worktree")
 
@@ -244,6 +253,7 @@ def test_a_live_wave_is_killed_and_resumed(old):
     release_all(old)
 
 
+@pytest.mark.slow
 def test_live_continuations_are_seen_to_their_end_and_applied(old):
     with old_pmd(old):
         work(old, "source", a="touch first")
@@ -257,6 +267,7 @@ def test_live_continuations_are_seen_to_their_end_and_applied(old):
     release_all(old)
 
 
+@pytest.mark.slow
 def test_the_work_of_an_old_lane_whose_supervisor_died_is_sealed_and_lands(old):
     gate = Gate(old).shut()
     with old_pmd(old):

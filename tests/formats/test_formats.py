@@ -95,6 +95,7 @@ def test_a_wave_of_each_format_opens_whole(box, version):
     assert not list(box.work.glob("old-*"))
 
 
+@pytest.mark.slow
 def test_old_worktree_waves_continuations_and_delegates_open(old_project):
     status = old_project.json("status")
     assert not status.get("errors")
@@ -107,6 +108,7 @@ def test_old_worktree_waves_continuations_and_delegates_open(old_project):
     assert users_files(old_project) == START
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lane", WORK)
 def test_an_old_lanes_patch_holds_the_work_up_to_its_end_and_none_that_came_later(old_project, lane):
     collect_and_apply(old_project, *lane.split("/"))
@@ -119,6 +121,7 @@ def test_the_patches_of_an_old_lane_and_of_its_continuations_apply_in_turn(old_p
     assert users_files(old_project) == START | WORK["copies/a"] | WORK["copies/b"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lane", "history"),
     [
@@ -140,11 +143,13 @@ def test_an_old_worktree_lane_is_continued_with_its_files_and_history(old_projec
     assert users_files(box) == files | {"more.txt": "more\n"}
 
 
+@pytest.mark.slow
 def test_an_old_delegate_is_continued_with_its_history(old_project):
     sequel = old_project.dispatch(flags=["--from", f"{DELEGATE}/worker"])
     assert old_project.artifact() == "the answer" and "The mechanic is done." in sequel.transcript()
 
 
+@pytest.mark.slow
 def test_release_keeps_old_work_that_is_not_applied(old_project):
     old_project.run("collect", "lone")
     old_project.refused("release", "lone")
@@ -170,6 +175,7 @@ def test_releasing_an_old_wave_keeps_the_work_of_the_lane_that_carried_on_in_its
     assert users_files(old_project) == START | WORK["second/a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lane", WORK)
 def test_apply_merges_an_old_lane_beside_the_users_edit_and_that_is_recorded(old_project, lane):
     box, (wave, name), edit = old_project, lane.split("/"), {"sub/two.txt": "edited again\n"}

@@ -37,6 +37,7 @@ def victim(box):
     assert [file.read_text() for file in path.parent.iterdir()] == ["precious"]
 
 
+@pytest.mark.slow
 def test_paths_in_a_manifest_are_never_used(box, victim):
     paths = dict.fromkeys(["briefPath", "eventsPath", "errPath", "artifact"], str(victim))
     box.edit_manifest(lambda manifest: manifest["lanes"][0].update(paths))
@@ -44,6 +45,7 @@ def test_paths_in_a_manifest_are_never_used(box, victim):
     box.run("release", "w")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -73,6 +75,7 @@ def test_no_symlink_is_followed(box, victim):
         link.unlink(missing_ok=True)
 
 
+@pytest.mark.slow
 def test_git_is_not_run_on_a_bare_repository_that_only_the_manifest_vouches_for(box, victim):
     box.program("git", f'echo "$GIT_DIR" >> {box.root}/repositories; exit 1')
     (box.project / "bare").mkdir()
@@ -85,6 +88,7 @@ def test_git_is_not_run_on_a_bare_repository_that_only_the_manifest_vouches_for(
     assert all(line.endswith("/.git") for line in (box.root / "repositories").read_text().splitlines())
 
 
+@pytest.mark.slow
 def test_a_linked_session_does_not_feed_a_continuation(box):
     box.dispatch()
     box.ended()

@@ -35,6 +35,7 @@ def test_an_old_pi_and_a_bad_config_are_findings(box):
     assert "older than 1.4.0" in found["pi"] and "pollMs must be" in found["config"]
 
 
+@pytest.mark.slow
 def test_a_git_that_is_too_old_is_a_finding_and_stops_only_worktrees(repo):
     repo.program(
         "git", f'[ "$1" = --version ] && echo "git version 2.30.1 (Apple Git-130)" || {shutil.which("git")} "$@"'

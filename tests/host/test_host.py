@@ -177,6 +177,7 @@ def test_after_the_tools_time_out_the_caller_knows_that_lanes_run(box):
     assert "pmd kill w" in parent.transcript() and box.lane()["outcome"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", ["true", "pmd collect w; pmd release w"])
 def test_what_a_lane_spends_is_in_the_sessions_total_once(box, then):
     box.run("setup")
@@ -188,6 +189,7 @@ def test_what_a_lane_spends_is_in_the_sessions_total_once(box, then):
     assert told_of(box, session) == [] and lanes_share(session) == pytest.approx(1, abs=0.2)
 
 
+@pytest.mark.slow
 def test_lanes_shows_what_needs_attention_and_kills_a_wave(each_pi):
     box = each_pi
     box.run("setup")

@@ -20,11 +20,13 @@ def runs_a_wave_as(box, *program):
     return next_step
 
 
+@pytest.mark.slow
 def test_a_download_that_is_not_executable(quick):
     shutil.copyfile(PMD, quick.root / "pmd.py")
     assert runs_a_wave_as(quick, "python3", "../pmd.py").endswith(f"{quick.root}/pmd.py wait w")
 
 
+@pytest.mark.slow
 def test_a_symlink_from_a_dotfiles_repository(quick):
     (quick.bin / "lanes").symlink_to(shutil.copy(PMD, quick.root / "dot files.py"))
     assert runs_a_wave_as(quick, "lanes") == "lanes wait w"
@@ -40,6 +42,7 @@ def make_install(box, *variables):
     shutil.rmtree(source)
 
 
+@pytest.mark.slow
 def test_a_staged_install_works_where_it_is_unpacked_and_runs_from_cached_bytecode(quick):
     make_install(quick, f"DESTDIR={quick.root}/stage", f"PREFIX={quick.root}/usr")
     prefix = (quick.root / f"stage{quick.root}/usr").rename(quick.root / "usr")
@@ -58,6 +61,7 @@ def test_make_install_replaces_a_link_and_not_the_file_behind_it(lone):
     assert (lone.bin / "pmd").read_text().count("\n") > 1000 and not (lone.root / ".local/bin/pmd").is_symlink()
 
 
+@pytest.mark.slow
 def test_make_install(box):
     make_install(box, f"PREFIX={box.root}/my prefix")
     assert runs_a_wave_as(box, box.root / "my prefix/bin/pmd") == f"'{box.root}/my prefix/bin/pmd' wait w"

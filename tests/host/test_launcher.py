@@ -48,6 +48,7 @@ def cache(box, folder=".cache"):
     return file
 
 
+@pytest.mark.slow
 def test_the_source_is_compiled_once_and_nothing_is_left_beside_it(box):
     source = install(box)
     assert [compilations(box) for _ in range(3)] == [1, 0, 0]
@@ -57,6 +58,7 @@ def test_the_source_is_compiled_once_and_nothing_is_left_beside_it(box):
     assert os.listdir(box.agent / "bin") == ["pmd"]
 
 
+@pytest.mark.slow
 def test_the_cache_lies_where_xdg_cache_home_says(box):
     install(box)
     moved = {"XDG_CACHE_HOME": str(box.root / "elsewhere")}
@@ -66,6 +68,7 @@ def test_the_cache_lies_where_xdg_cache_home_says(box):
     assert compilations(box, env=moved) == 1
 
 
+@pytest.mark.slow
 def test_an_edit_that_keeps_the_size_and_the_time_is_seen_and_cached_in_its_turn(box):
     source = install(box)
     number = version(box).split()[1]
@@ -88,6 +91,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_corrupt_cache_is_replaced(box, damage):
     install(box)
@@ -97,6 +101,7 @@ def test_a_corrupt_cache_is_replaced(box, damage):
     assert version(box) == right
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_is_done_without_and_leaves_no_litter(box):
     install(box)
     right = version(box, env={"XDG_CACHE_HOME": str(write(box.root / "a file", ""))})
@@ -106,6 +111,7 @@ def test_a_cache_that_cannot_be_written_is_done_without_and_leaves_no_litter(box
     assert cache(box)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ['it\'s "odd" ${x}`\\ \n日本語', "/".join(["日本語" * 20] * 3), "__PYTHON__"])
 def test_the_source_may_lie_at_an_odd_path(box, folder):
     install(box, folder)
@@ -119,12 +125,14 @@ def test_a_python_at_a_path_with_a_space_still_gives_a_launcher(box):
     box.call([box.agent / "bin/pmd", "status"])
 
 
+@pytest.mark.slow
 def test_modules_in_the_callers_folder_or_on_its_pythonpath_are_not_imported(box):
     install(box)
     write(box.project / "json.py", "raise SystemExit(9)")
     box.run("status", env={"PYTHONPATH": str(box.project)})
 
 
+@pytest.mark.slow
 def test_a_source_that_has_gone_is_named_and_its_cache_is_not_run(box):
     source = install(box)
     version(box)

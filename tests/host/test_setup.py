@@ -10,6 +10,7 @@ from support.sandbox import write
 FILES = ["skills/pmd/SKILL.md", "extensions/pmd.js", "bin/pmd"]
 
 
+@pytest.mark.slow
 def test_setup_can_be_repeated_and_undone(box):
     def contents():
         return [(box.agent / name).read_text() for name in FILES]
@@ -37,6 +38,7 @@ def test_removal_spares_the_programs_that_pi_keeps_beside_the_launcher(box):
     assert list(ripgrep.parent.iterdir()) == [ripgrep]
 
 
+@pytest.mark.slow
 def test_pi_can_call_a_download_that_is_not_on_the_path_as_pmd(each_pi):
     box = each_pi
     box.use_lone_file()
@@ -48,6 +50,7 @@ def test_pi_can_call_a_download_that_is_not_on_the_path_as_pmd(each_pi):
     assert "Next: pmd wait w" in parent.transcript()
 
 
+@pytest.mark.slow
 def test_pi_learns_of_pmd_for_under_900_characters(each_pi):
     script = each_pi.model.script(say("ok"))
     each_pi.call(["pi", "-p", script.brief])

@@ -31,6 +31,7 @@ def edit_the_checkout(repo):
 # What lands
 
 
+@pytest.mark.slow
 def test_a_lane_that_turns_the_merge_red_is_left_out_with_the_end_of_the_output(repo):
     work(repo, flags=checked(NOT_BOTH), a="touch a.txt", b="touch b.txt", c="touch c.txt")
 
@@ -44,6 +45,7 @@ def test_a_lane_that_turns_the_merge_red_is_left_out_with_the_end_of_the_output(
     repo.refused("release", "w")
 
 
+@pytest.mark.slow
 def test_lanes_are_tried_in_the_order_given_and_the_report_names_resume(repo):
     work(repo, flags=checked(NOT_BOTH), a="touch a.txt", b="touch b.txt")
 
@@ -55,6 +57,7 @@ def test_lanes_are_tried_in_the_order_given_and_the_report_names_resume(repo):
     assert len(output) < 12_000
 
 
+@pytest.mark.slow
 def test_a_lane_that_the_users_later_edit_turns_red_does_not_land(repo):
     work(repo, flags=checked(NOT_BOTH), a="touch a.txt")
     write(repo.project / "b.txt", "")
@@ -66,6 +69,7 @@ def test_a_lane_that_the_users_later_edit_turns_red_does_not_land(repo):
     assert applied(repo, "w") == {"a": True}
 
 
+@pytest.mark.slow
 def test_a_lane_may_not_turn_the_check_of_another_lane_red(repo):
     entries = [
         {"name": "a", "brief": shared_script(repo, "touch a.txt").brief, "check": "test ! -e b.txt"},
@@ -77,6 +81,7 @@ def test_a_lane_may_not_turn_the_check_of_another_lane_red(repo):
     assert applied(repo, "w", code=1) == {"a": True, "b": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--no-check", "--allow-conflicts"])
 def test_a_flag_skips_the_check(repo, flag):
     runs = Tally(repo)
@@ -91,6 +96,7 @@ def test_a_flag_skips_the_check(repo, flag):
 # Where it runs
 
 
+@pytest.mark.slow
 def test_the_check_runs_away_from_the_checkout_in_the_lanes_subfolder_with_its_dependencies(repo):
     ignore(repo, "deps/")
     before = files(repo.project)
@@ -117,6 +123,7 @@ def test_the_check_gets_the_lanes_answer_on_stdin_as_it_did_in_the_lane(repo):
     assert applied(repo, "w") == {"a": True}
 
 
+@pytest.mark.slow
 def test_a_red_merge_leaves_each_lanes_folder_as_it_was(repo):
     work(repo, flags=checked(NOT_BOTH), a="touch a.txt", b="touch b.txt")
     before = {name: files(worktree(repo, name=name)) for name in "ab"}
@@ -145,6 +152,7 @@ def test_a_file_that_the_user_saves_during_the_check_keeps_that_edit(repo):
 # How often it runs
 
 
+@pytest.mark.slow
 def test_green_lanes_cost_one_run_on_all_their_files_and_a_second_apply_none(repo):
     runs = Tally(repo, note="$(echo *.new)")
     work(repo, flags=checked(runs.command), a="touch a.new", b="touch b.new", c="touch c.new")
@@ -157,6 +165,7 @@ def test_green_lanes_cost_one_run_on_all_their_files_and_a_second_apply_none(rep
     assert runs.take() == []
 
 
+@pytest.mark.slow
 def test_a_check_that_has_passed_on_exactly_these_files_is_not_run_again(repo):
     runs = Tally(repo)
     write(repo.project / "draft.txt", "untracked\n")
@@ -168,6 +177,7 @@ def test_a_check_that_has_passed_on_exactly_these_files_is_not_run_again(repo):
     assert runs.take() == ["ran"]
 
 
+@pytest.mark.slow
 def test_each_distinct_command_runs_once(repo):
     runs = Tally(repo, note="$kind")
     entries = [
@@ -213,6 +223,7 @@ def scratch_files(repo):
     return {path for path in paths if ".git" not in path.parts}
 
 
+@pytest.mark.slow
 def test_a_check_that_is_under_way_shows_progress(repo):
     gate = Gate(repo)
     work(repo, flags=checked(gate.command), a="touch a.txt", b="touch b.txt")
@@ -239,6 +250,7 @@ def test_an_interrupted_check_lands_nothing_and_leaves_nothing(repo, how):
     assert scratch_files(repo) == before
 
 
+@pytest.mark.slow
 def test_after_apply_is_killed_in_its_check_that_ends_and_the_next_apply_finishes_the_job(repo):
     gate = Gate(repo)
     work(repo, flags=checked(gate.command), a="touch a.txt", b="touch b.txt")
@@ -265,6 +277,7 @@ def test_a_check_that_hangs_on_the_merge_ends_at_the_lanes_deadline(repo):
     until(lambda: not repo.processes())
 
 
+@pytest.mark.slow
 def test_the_sweep_after_a_check_spares_a_running_lane_whatever_its_name(repo):
     gate = Gate(repo).shut()
     commands = {"a": "touch new", "a-apply": gate.command}

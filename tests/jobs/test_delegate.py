@@ -16,6 +16,7 @@ def roles(box, content):
     return write(box.agent / "task-dispatcher.json", content)
 
 
+@pytest.mark.slow
 def test_the_report_goes_to_stdout_and_progress_to_stderr(each_pi):
     box = each_pi
     roles(box, {"mechanic": {"model": "scripted/two", "thinking": "low"}})
@@ -45,6 +46,7 @@ def test_no_tools_means_none_and_the_json_has_the_summary(box):
     assert box.lane(result["wave"])["outcome"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_roles_limit_ends_in_a_checkpoint_whose_command_continues_it(box):
     roles(box, {"mechanic": {"model": "scripted/one", "maxTurns": 1}})
     script = box.model.script(call("ls", {}), checkpoint=say("Half."))

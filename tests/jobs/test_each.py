@@ -16,6 +16,7 @@ def items_of(answer):
     return [lane["item"] for lane in answer["lanes"]]
 
 
+@pytest.mark.slow
 def test_files_with_spaces_capitals_and_equal_names_are_migrated_by_one_line_of_sh(repo):
     names = ["lib/Index.js", "lib/My File.js", "src/index.js", "src/my file.js"]
     commit(repo, dict.fromkeys(names, "old\n"))
@@ -29,6 +30,7 @@ def test_files_with_spaces_capitals_and_equal_names_are_migrated_by_one_line_of_
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_each_lane_gets_the_brief_as_it_is_followed_by_its_own_item(repo):
     script = repo.model.script(say("ok"))
     brief = f"{script.brief} Keep {{}}, {{item}}, %s and $PMD_ITEM as they are."
@@ -56,6 +58,7 @@ def test_names_are_valid_and_unique_whatever_the_items_are(repo):
         assert len(name) <= 64
 
 
+@pytest.mark.slow
 def test_blank_lines_and_crlf_on_stdin_are_harmless(repo):
     brief = repo.model.script(say("ok")).brief
 
@@ -72,6 +75,7 @@ def test_no_items_is_a_refusal(repo, stdin):
     repo.run("dispatch", "w", "--each", "Migrate", "--wait", stdin="item\n")
 
 
+@pytest.mark.slow
 def test_an_item_never_passes_through_a_shell(repo):
     item = f"""it's "$(touch {repo.root}/ran)" `touch {repo.root}/ran`; * \\n"""
     record = f'printf "%s\\n" "$PMD_ITEM" >> {repo.root}/seen'
@@ -82,6 +86,7 @@ def test_an_item_never_passes_through_a_shell(repo):
     assert not (repo.root / "ran").exists()
 
 
+@pytest.mark.slow
 def test_reports_and_json_show_the_item(repo):
     item = "src/My File.js"
 
@@ -93,6 +98,7 @@ def test_reports_and_json_show_the_item(repo):
         assert items_of(repo.json(command, "w")) == [item]
 
 
+@pytest.mark.slow
 def test_a_resumed_lane_keeps_its_item(repo):
     check = f'test -e {repo.root}/mended && test "$PMD_ITEM" = "My Item"'
     run_each(repo, "true", ["My Item"], "--check", check, code=1)
@@ -101,6 +107,7 @@ def test_a_resumed_lane_keeps_its_item(repo):
     assert items_of(repo.json("resume", "w", "--wait")) == ["My Item"]
 
 
+@pytest.mark.slow
 def test_old_line_ends_and_trailing_spaces_on_stdin_are_harmless(repo):
     brief = repo.model.script(say("ok")).brief
 

@@ -1,5 +1,7 @@
 """A continuation does not hide or lose what its source did."""
 
+import pytest
+
 from support.changes import START, add_submodule, applied, is_kept, rounds, run_scripts, unapplied
 from support.checkouts import COMMIT, carry_on, commit, files, work, worktree
 from support.sandbox import PATIENCE, write
@@ -20,6 +22,7 @@ def test_a_part_that_landed_before_a_resume_and_was_lost_lands_again_when_named(
     repo.run("release", "w")
 
 
+@pytest.mark.slow
 def test_a_continuation_that_erases_its_sources_work_does_not_make_that_look_delivered(repo):
     work(repo, a="echo precious > one.txt")
     carry_on(repo, "w/a", b="git checkout $PMD_BASE -- .")
@@ -54,6 +57,7 @@ def test_a_commit_in_a_submodule_that_the_user_has_bumped_survives_resume(repo):
     assert is_kept(repo, "precious")
 
 
+@pytest.mark.slow
 def test_a_continuations_repository_outlasts_the_users_gc(repo):
     run_scripts(repo, a=rounds(repo, "touch first", "touch second"))
     write(repo.project / "later.txt", "later\n")
@@ -66,6 +70,7 @@ def test_a_continuations_repository_outlasts_the_users_gc(repo):
     repo.run("release", "w-2")
 
 
+@pytest.mark.slow
 def test_a_repository_that_was_handed_on_outlasts_the_release_of_its_sources_and_a_gc(repo):
     run_scripts(repo, a=rounds(repo, "touch first", "touch second", "touch third"))
     commit(repo, {"later.txt": "later\n"})

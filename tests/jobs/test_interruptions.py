@@ -47,6 +47,7 @@ def test_after_a_reboot_the_first_collect_finds_that_every_lane_has_ended(reboot
     assert by_name(answer, "outcome") == dict.fromkeys("abcd", "process_error")
 
 
+@pytest.mark.slow
 def test_after_a_reboot_one_resume_carries_every_lane_on(rebooted):
     answer = rebooted.json("resume", "w", "--wait")
 
@@ -106,6 +107,7 @@ def interrupt_as_a_timer_fires(call):
     call.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_waiting_delegate_although_a_timer_fires_with_it(repo):
     script = repo.model.script(silence())
     call = repo.start("delegate", "mechanic", script.brief, "--tools", "", "--model", "scripted/one")
@@ -117,6 +119,7 @@ def test_ctrl_c_ends_a_waiting_delegate_although_a_timer_fires_with_it(repo):
     until(lambda: not repo.processes())
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_log_that_follows_although_a_timer_fires_with_it(repo):
     repo.dispatch(bash("true", "Early words"), silence(), flags=["--tools", "bash"])
     call = repo.start("log", "w", "a", "--follow")

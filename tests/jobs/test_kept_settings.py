@@ -18,6 +18,7 @@ def another_machine(repo):
     return {"XDG_STATE_HOME": str(repo.root / "elsewhere")}
 
 
+@pytest.mark.slow
 def test_a_follow_up_can_write_and_is_checked_as_its_source_was(repo):
     run_scripts(repo, "--check", "test ! -e broken", a=rounds(repo, "touch first"))
 
@@ -26,6 +27,7 @@ def test_a_follow_up_can_write_and_is_checked_as_its_source_was(repo):
     assert outcomes(repo, "more") == {"a": "check_failed"}
 
 
+@pytest.mark.slow
 def test_from_keeps_each_setting_flags_override_it_and_none_lifts_it(repo):
     kept = {"model": "scripted/two", "thinking": "low", "tools": "read,bash", "deadlineSec": 500}
     liftable = {"maxTurns": 7, "maxCost": 2, "prepare": "true", "check": "true"}
@@ -43,6 +45,7 @@ def test_from_keeps_each_setting_flags_override_it_and_none_lifts_it(repo):
     assert {key: changed.get(key) for key in kept | liftable} == kept | liftable | changes
 
 
+@pytest.mark.slow
 def test_a_plain_resume_of_an_edited_manifest_from_another_machine_is_refused(repo):
     script = rounds(repo, "true", "touch ran")
     repo.run("dispatch", "w", f"a={script.brief}", "--wait", env=another_machine(repo))
@@ -83,6 +86,7 @@ def foreign_check(request, repo):
     return runs
 
 
+@pytest.mark.slow
 def test_apply_refuses_to_run_a_foreign_check_and_names_a_flag_that_works(repo, foreign_check):
     assert "--no-check" in repo.refused("apply", "w")
     assert not (repo.project / "new").exists()

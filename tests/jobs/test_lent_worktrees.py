@@ -24,6 +24,7 @@ def test_a_check_that_passed_only_thanks_to_an_ignored_file_is_red(repo):
     assert "new" not in files(repo.project)
 
 
+@pytest.mark.slow
 def test_the_lanes_ignored_files_are_hidden_from_the_check_and_are_back_afterwards(repo):
     ignore(repo, "*.local")
     views = Tally(repo, note="$(cat notes.local)")
@@ -59,6 +60,7 @@ def test_a_check_that_passed_only_thanks_to_an_edit_in_a_submodule_is_red(repo):
     assert files(worktree(repo))["dep/lib.txt"] == "new\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["notes.local", "dep/lib.txt"])
 def test_what_the_user_wrote_in_the_worktree_is_still_kept_after_the_check(repo, name):
     add_submodule(repo)
@@ -100,6 +102,7 @@ def test_a_prepare_that_cannot_run_twice_gets_a_new_folder(repo):
     assert applied(repo, "w") == {"a": True}
 
 
+@pytest.mark.slow
 def test_the_check_can_use_a_submodule_whose_repository_the_lanes_git_has_absorbed(repo):
     add_submodule(repo)
     repo.git("config", "submodule.recurse", "true")

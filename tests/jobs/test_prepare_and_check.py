@@ -41,6 +41,7 @@ def hold_at(box, step):
     return gate, ["--worktree", f"--{step}", f"echo litter > litter; echo under way; {gate.command}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--worktree"]], ids=["plain", "worktree"])
 def test_the_steps_run_in_order_in_the_lanes_folder_and_status_names_each(repo, flags):
     log, gates = repo.root / "log", {step: Gate(repo, step).shut() for step in ("prepare", "check")}
@@ -75,6 +76,7 @@ def test_a_failed_prepare_costs_no_model_call_and_shows_the_end_of_its_output(re
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_a_check_validates_a_machine_readable_answer_on_its_stdin(quick):
     good = json.dumps({"routes": ["é" * 100] * 2000}, ensure_ascii=False)
     answers = {"good": good, "prose": "There are two routes.", "unread": good}
@@ -88,6 +90,7 @@ def test_a_check_validates_a_machine_readable_answer_on_its_stdin(quick):
     assert failed["suspect"] and all(text in failed["text"] for text in (answers["prose"], "JSONDecodeError"))
 
 
+@pytest.mark.slow
 def test_a_check_that_cannot_run_or_dies_has_failed_and_none_runs_without_a_whole_answer(box):
     ran = f"touch {box.root}/checked"
     cases = {
@@ -107,6 +110,7 @@ def test_a_check_that_cannot_run_or_dies_has_failed_and_none_runs_without_a_whol
     assert not (box.root / "checked").exists()
 
 
+@pytest.mark.slow
 def test_what_only_prepare_changes_or_a_command_makes_is_not_the_lanes_work_nor_its_continuations(repo):
     ignore(repo, "*.out")
     commit(repo, {"lines.txt": LINES})
@@ -128,6 +132,7 @@ def test_what_only_prepare_changes_or_a_command_makes_is_not_the_lanes_work_nor_
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_a_lanes_edit_on_top_of_what_prepare_wrote_is_kept(repo):
     prepare = "echo prepare > one.txt; echo generated > made.txt"
     work(repo, flags=["--worktree", "--prepare", prepare], a="echo lane > one.txt; echo lane >> made.txt")
@@ -136,6 +141,7 @@ def test_a_lanes_edit_on_top_of_what_prepare_wrote_is_kept(repo):
     assert got["one.txt"] == "lane\n" and got["made.txt"].endswith("lane\n")
 
 
+@pytest.mark.slow
 def test_a_lane_that_failed_its_check_is_resumed_with_the_output_and_checked_again(repo):
     check = "test -e mended || { echo $((6 * 7)) tests fail; exit 1; }"
     steps = bash("touch first"), say("Done."), bash("touch mended"), say("Mended.")
@@ -150,6 +156,7 @@ def test_a_lane_that_failed_its_check_is_resumed_with_the_output_and_checked_aga
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_neither_a_projects_config_nor_someone_elses_lane_supplies_a_command(quick):
     command = f"echo ran >> {quick.root}/ran"
     for key in ("prepare", "check"):
@@ -214,6 +221,7 @@ def test_one_deadline_covers_all_the_steps_and_ends_a_check_that_ignores_sigterm
     assert all(text in box.artifact() for text in ("the answer", "slow test"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["worktree", "prepare", "check"])
 def test_a_supervisor_that_dies_in_a_step_gives_no_success_and_leaves_no_process(repo, step):
     gate, flags = hold_at(repo, step)
@@ -231,6 +239,7 @@ def test_a_supervisor_that_dies_in_a_step_gives_no_success_and_leaves_no_process
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_a_server_that_prepare_starts_serves_the_lane_and_the_check_and_all_is_swept_at_the_end(each_system):
     box, alive = each_system, "kill -0 $(cat prepare.pid)"
     start = {step: f"sleep 600 & echo $! > {step}.pid" for step in ("prepare", "check")}

@@ -1,5 +1,7 @@
 """--prepare in a folder that already has a lane's work, or the user's."""
 
+import pytest
+
 from support.changes import START, Tally, by_name, outcomes, rounds, run_scripts
 from support.checkouts import assert_nothing_is_left, commit, files, worktree
 from support.sandbox import PATIENCE, write
@@ -18,6 +20,7 @@ def send_back_a_conflict_in_the_lock_file(repo, steps, second_round):
     return script
 
 
+@pytest.mark.slow
 def test_a_continuation_is_told_that_prepare_failed_mends_that_and_is_prepared_and_checked(repo):
     steps = Tally(repo, note="prepared")
     script = send_back_a_conflict_in_the_lock_file(repo, steps, "echo both > deps.lock")
@@ -54,6 +57,7 @@ def test_prepare_does_not_overwrite_a_continuations_earlier_work(repo):
     assert files(repo.project) == START | {"one.txt": "prepared\nfirst\nsecond\n"}
 
 
+@pytest.mark.slow
 def test_resume_takes_in_the_edit_by_which_the_user_mended_prepare(repo):
     run_scripts(repo, "--prepare", "grep mended one.txt", code=1, a=rounds(repo, "touch new"))
     write(worktree(repo) / "one.txt", "mended\n")

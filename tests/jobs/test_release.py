@@ -16,6 +16,7 @@ def test_a_live_lane_is_never_released(box):
         assert "pmd kill w" in box.refused("release", "w", *flags)
 
 
+@pytest.mark.slow
 def test_an_uncollected_lane_needs_force_and_the_slug_is_then_free(box):
     box.dispatch()
     box.ended()
@@ -53,6 +54,7 @@ def test_an_owners_reused_pid_does_not_hold_a_wave(box):
     box.run("release", "w")
 
 
+@pytest.mark.slow
 def test_a_wave_from_another_host_needs_force(box):
     box.dispatch()
     box.artifact()

@@ -22,6 +22,7 @@ def resumed(box, *words, **options):
     return manifest(box, wave)
 
 
+@pytest.mark.slow
 def test_the_command_that_ends_a_checkpoint_carries_the_lane_on_as_it_was(each_pi):
     box = each_pi
     (box.project / "sub").mkdir()
@@ -104,6 +105,7 @@ def test_a_lane_that_never_saw_its_brief_starts_over_with_the_history_that_it_wa
     assert script.transcript().count(script.brief) == 1 and "THE PAST" in script.transcript()
 
 
+@pytest.mark.slow
 def test_a_lane_that_the_budget_kept_from_starting_gets_its_brief_and_a_worktree(real_repo):
     first, second = (
         real_repo.model.script(say("ok")),
@@ -118,11 +120,13 @@ def test_a_lane_that_the_budget_kept_from_starting_gets_its_brief_and_a_worktree
     assert (real_repo.project / "sub/b").read_text() == "b"
 
 
+@pytest.mark.slow
 def test_an_answer_that_spends_the_last_of_the_budget_is_completed_and_not_resumed(box):
     box.dispatch(flags=["--budget", REPLY_COST / 2])
     assert box.ended()["outcome"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_lane_that_failed_its_check_is_given_the_output_in_its_worktree_and_checked_again(repo):
     steps = bash("echo 1 >first"), say("Done."), bash("cp first second"), say("Mended.")
     check = "test -e second || { echo SECOND IS $((40 + 2)) MISSING; false; }"
@@ -150,6 +154,7 @@ def test_a_resumption_that_is_turned_away_can_be_resumed_without_losing_the_work
     assert (real_repo.project / "first").exists() and script.transcript().count(script.brief) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["another machine", "an edited manifest"])
 def test_commands_never_come_from_a_wave_that_this_user_did_not_dispatch(box, origin):
     stand_in.install(box, work='[ -e "$HOME/go" ] || exit 1')

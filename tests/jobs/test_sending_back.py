@@ -1,10 +1,13 @@
 """`resume` sends a conflict or a red merge back to its lane, on the checkout as it now stands."""
 
+import pytest
+
 from support.changes import START, applied, by_name, rounds, run_scripts
 from support.checkouts import assert_nothing_is_left, commit, files, substitute
 from support.sandbox import write
 
 
+@pytest.mark.slow
 def test_a_caller_of_a_function_that_another_lane_renamed_is_mended_by_one_resume(repo):
     commit(repo, {"lib.sh": "total() { :; }\n", "use-a.sh": "total\n"})
     check = 'set -e; . ./lib.sh; for each in use-*.sh; do . "./$each" || { echo "BROKEN $each"; exit 1; }; done'
@@ -27,6 +30,7 @@ def test_a_caller_of_a_function_that_another_lane_renamed_is_mended_by_one_resum
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_of_two_lanes_that_relock_the_second_is_shown_the_conflict_and_then_lands(repo):
     commit(repo, {"deps/base": "", "deps.lock": "base\n"})
     relock = "echo $(ls deps) > $(ls -d *.lock)"
@@ -61,6 +65,7 @@ def test_a_lane_that_conflicted_but_has_landed_since_is_not_sent_back(repo):
     assert len(script.requests) == 2
 
 
+@pytest.mark.slow
 def test_markers_that_a_lane_leaves_unresolved_do_not_land_as_a_success(repo):
     run_scripts(repo, a=rounds(repo, "echo lane > one.txt", "true"))
     write(repo.project / "one.txt", "user\n")

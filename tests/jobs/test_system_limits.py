@@ -55,6 +55,7 @@ def capped(kind, limit):
     return {"preexec_fn": lambda: resource.setrlimit(kind, (limit, limit))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", ["{}", "[]"], ids=["blank lanes", "faulty lanes"])
 def test_a_spec_of_millions_of_lanes_is_refused_within_a_gigabyte(box, entry):
     spec = write(box.root / "spec.json", '{"wave":"w","lanes":[' + ",".join([entry] * 2_500_000) + "]}")

@@ -11,6 +11,7 @@ def in_each_step(command):
     return ["--prepare", command, "--check", command]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--worktree"]], ids=["plain", "worktree"])
 def test_every_step_sees_a_unique_lane_and_an_index_from_1(repo, flags):
     first = Tally(repo, note="$PMD_INDEX $PMD_LANE")
@@ -24,6 +25,7 @@ def test_every_step_sees_a_unique_lane_and_an_index_from_1(repo, flags):
     assert len({step[1] for step in [*steps, other]}) == 3
 
 
+@pytest.mark.slow
 def test_the_index_follows_the_order_of_the_items(repo):
     seen = Tally(repo, note="$PMD_INDEX $PMD_ITEM")
 
@@ -32,6 +34,7 @@ def test_the_index_follows_the_order_of_the_items(repo):
     assert sorted(seen.take()) == ["1 zebra", "2 ant"]
 
 
+@pytest.mark.slow
 def test_the_base_is_the_start_with_the_users_uncommitted_work_in_every_step(repo):
     put(repo.project, {"one.txt": "uncommitted\n", "draft.txt": "untracked\n"})
     seen = Tally(repo, note="$(git cat-file -t $PMD_BASE) $(git show $PMD_BASE:one.txt $PMD_BASE:draft.txt | xargs)")
@@ -42,6 +45,7 @@ def test_the_base_is_the_start_with_the_users_uncommitted_work_in_every_step(rep
     assert seen.take() == ["commit uncommitted untracked"] * 3
 
 
+@pytest.mark.slow
 def test_a_check_can_see_that_a_lane_emptied_a_test_and_committed(repo):
     commit(repo, {"tests/test.sh": "false\n"})
     write(repo.project / "tests/new-test.sh", "true\n")
@@ -60,6 +64,7 @@ def test_the_skill_shows_the_base_in_a_check(repo):
     assert "PMD_BASE" in skill.read_text()
 
 
+@pytest.mark.slow
 def test_during_apply_the_base_is_the_checkout_as_it_stands(repo):
     seen = Tally(repo, note="$(git show $PMD_BASE:one.txt), $(git diff --name-only $PMD_BASE | xargs)")
     work(repo, flags=checked(seen.command), a="echo lane > sub/two.txt")
@@ -71,6 +76,7 @@ def test_during_apply_the_base_is_the_checkout_as_it_stands(repo):
     assert seen.take() == ["edited since, sub/two.txt"]
 
 
+@pytest.mark.slow
 def test_a_lane_does_not_inherit_an_item_or_a_base_that_is_not_its_own(repo):
     seen = Tally(repo, note="[$PMD_ITEM] [$PMD_BASE]")
 

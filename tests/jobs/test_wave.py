@@ -10,6 +10,7 @@ from support.model import REPLY_COST, call, say, silence
 from support.sandbox import is_alive, until, write
 
 
+@pytest.mark.slow
 def test_a_wave_outlives_its_dispatcher_and_is_collected_and_released(each_pi):
     box, go = each_pi, threading.Event()
     write(box.project / "notes.txt", "the secret is 42")
@@ -39,6 +40,7 @@ def test_a_wave_outlives_its_dispatcher_and_is_collected_and_released(each_pi):
     assert box.files() == []
 
 
+@pytest.mark.slow
 def test_the_json_of_each_command_has_the_documented_fields(quick):
     started = quick.json("dispatch", "w", "a=" + quick.model.script(say("yes")).brief)
     assert started["manifestPath"] == str(quick.work / "w-manifest.json")
@@ -67,6 +69,7 @@ def test_the_json_of_each_command_has_the_documented_fields(quick):
     assert quick.json("release", "w") == {"wave": "w", "released": True, "kept": []}
 
 
+@pytest.mark.slow
 def test_dispatch_with_wait_does_the_whole_job_and_concludes_last(box):
     brief = box.model.script(say("forty-two")).brief
     lines = box.run("dispatch", "w", "--wait", "60", f"a={brief}").stdout.splitlines()
@@ -77,6 +80,7 @@ def test_dispatch_with_wait_does_the_whole_job_and_concludes_last(box):
     ]
 
 
+@pytest.mark.slow
 def test_a_wait_that_runs_out_exits_3_and_leaves_the_lane_running(quick):
     brief = quick.model.script(silence()).brief
     [lane] = quick.json("dispatch", "w", f"a={brief}", "--wait", "1", code=3)["lanes"]
@@ -95,6 +99,7 @@ def test_wait_wakes_on_the_event_and_any_answers_for_the_ended_lanes(box):
     box.run("wait", "w", "--any", code=1)
 
 
+@pytest.mark.slow
 def test_kill_ends_only_the_named_lanes_and_can_be_repeated(each_pi):
     box = each_pi
     first, second = box.model.script(silence()), box.model.script(silence())
@@ -107,12 +112,14 @@ def test_kill_ends_only_the_named_lanes_and_can_be_repeated(each_pi):
     assert spared["state"] == "running" and is_alive(spared["pid"]) and not is_alive(killed["pid"])
 
 
+@pytest.mark.slow
 def test_kill_leaves_an_ended_lane_as_it_was(quick):
     quick.dispatch()
     quick.ended()
     assert quick.json("kill", "w")["lanes"][0]["outcome"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_waves_files_are_private_and_invisible_to_git(repo):
     repo.dispatch()
     repo.artifact()
@@ -131,6 +138,7 @@ def test_the_manifest_has_a_version_the_settings_and_the_owner(quick):
     assert (lane["deadlineSec"], lane["checkpointGraceSec"], lane["tools"]) == (77, 7, "read,grep,find,ls")
 
 
+@pytest.mark.slow
 def test_version_and_help_work_for_every_command(box):
     assert box.run("--version").stdout.startswith("pmd 0.")
     listing = box.run("--help").stdout

@@ -28,6 +28,7 @@ def test_a_second_apply_still_runs_the_check_of_a_lane_that_has_landed(half_appl
     assert files(half_applied.project) == START | {"copy.txt": "one\n"}
 
 
+@pytest.mark.slow
 def test_a_resumed_lane_that_has_not_mended_another_lanes_check_stays_out(half_applied):
     half_applied.run("resume", "w", "--wait", PATIENCE)
 
@@ -36,6 +37,7 @@ def test_a_resumed_lane_that_has_not_mended_another_lanes_check_stays_out(half_a
     assert files(half_applied.project) == START | {"copy.txt": "one\n"}
 
 
+@pytest.mark.slow
 def test_what_lands_is_what_a_check_that_fixes_files_made_of_the_merge(repo):
     commit(repo, {"index.txt": ""})
     work(repo, flags=checked("ls sub > index.txt"), a="touch sub/lane")
@@ -46,6 +48,7 @@ def test_what_lands_is_what_a_check_that_fixes_files_made_of_the_merge(repo):
     assert files(repo.project)["index.txt"] == "lane\ntwo.txt\nuser\n"
 
 
+@pytest.mark.slow
 def test_a_file_that_a_mistyped_check_emptied_lands_as_the_lane_wrote_it(repo):
     run_scripts(repo, "--check", "fromat one.txt > one.txt", code=1, a=rounds(repo, "echo precious > one.txt"))
     repo.run("check", "w", "--check", "true")
@@ -55,6 +58,7 @@ def test_a_file_that_a_mistyped_check_emptied_lands_as_the_lane_wrote_it(repo):
     assert files(repo.project) == START | {"one.txt": "precious\n"}
 
 
+@pytest.mark.slow
 def test_check_none_lifts_a_check_that_failed(repo):
     run_scripts(repo, "--check", "false", code=1, a=rounds(repo, "touch new"))
 

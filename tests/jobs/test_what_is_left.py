@@ -1,11 +1,14 @@
 """Reports say what each wave was for, and hide nothing that is unfinished."""
 
+import pytest
+
 from support.changes import rounds, run_scripts, said, wave_names
 from support.checkouts import assert_nothing_is_left, commit, work
 from support.model import call, fail, say
 from support.wires import messages_of, text_of
 
 
+@pytest.mark.slow
 def test_status_shows_the_start_of_each_brief(repo):
     repo.run("dispatch", "first", "a=Mend the parser\nIt fails on tabs.", "--worktree", "--wait")
     repo.run("dispatch", "second", "a=Speed up login", "b=Rename the cache", "--wait")
@@ -31,6 +34,7 @@ def test_a_waves_branch_is_shown_by_status_and_apply_only_on_another_branch(repo
     assert "topic/parser" in said(repo.run("apply", "w", code=None))
 
 
+@pytest.mark.slow
 def test_a_lane_that_stopped_at_its_turn_limit_is_listed_and_kept_until_its_wave_is_named(real_repo):
     box = real_repo
     box.dispatch(call("ls", {}), wave="halted", flags=["--worktree", "--max-turns", 1], checkpoint=say("Half."))
@@ -67,6 +71,7 @@ def test_release_all_takes_a_suspect_lane_once_it_has_been_carried_on_to_its_end
     assert wave_names(repo) == []
 
 
+@pytest.mark.slow
 def test_a_failed_check_prints_the_end_of_its_output_and_not_the_lanes_tool_calls(repo):
     script = rounds(repo, "touch new # a remark in a tool call")
 

@@ -38,6 +38,7 @@ def own_words(report):
     return "".join(line for line in report.splitlines(keepends=True) if not line.startswith("| "))
 
 
+@pytest.mark.slow
 def test_lanes_take_turns_in_order_in_a_sliding_window_after_the_dispatcher_has_gone(each_system):
     box, gates = each_system, [threading.Event() for _ in range(5)]
     scripts = [box.model.script(say("ok", before=gate)) for gate in gates]
@@ -66,6 +67,7 @@ def test_only_a_few_pis_are_booted_ahead_of_their_turn(box, jobs, most):
     assert len(booted(box)) <= most and outcomes(box) == ["aborted"] * 30
 
 
+@pytest.mark.slow
 def test_a_turn_covers_prepare_and_check_and_lanes_of_all_kinds_keep_their_order(repo):
     enter, leave = (f'echo {word} "${{PMD_LANE##*-}}" >>"$HOME/log"' for word in ("in", "out"))
     stand_in.install(repo, work=f"case $PMD_LANE in *-[bce]) {enter};; esac")
@@ -75,6 +77,7 @@ def test_a_turn_covers_prepare_and_check_and_lanes_of_all_kinds_keep_their_order
     assert (repo.root / "log").read_text() == "".join(f"in {name}\nout {name}\n" for name in kinds)
 
 
+@pytest.mark.slow
 def test_a_killed_lane_or_supervisor_frees_its_turn_and_its_place_in_line(box):
     scripts = [box.model.script(step) for step in (silence(), silence(), say("never"), say("ok"))]
     dispatch(box, scripts, "--jobs", 1)

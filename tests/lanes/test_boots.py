@@ -92,6 +92,7 @@ def test_a_lane_can_be_killed_between_boots(box):
     assert box.json("kill", "w")["lanes"][0]["outcome"] == "aborted"
 
 
+@pytest.mark.slow
 def test_work_is_never_repeated_for_a_lock(box):
     box.extension('console.error({ code: "ELOCKED" }); pi.on("turn_end", () => process.exit(1));')
     script = box.dispatch()

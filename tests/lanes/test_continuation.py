@@ -11,6 +11,7 @@ from support.sandbox import until, write
 CONTINUE = "Continue the task from where you stopped."
 
 
+@pytest.mark.slow
 def test_a_checkpoints_command_works_when_pasted_in_a_subfolder(each_pi):
     box = each_pi
     home = write(box.project / "it's here/fact.txt", "the fact is 42").parent
@@ -26,6 +27,7 @@ def test_a_checkpoints_command_works_when_pasted_in_a_subfolder(each_pi):
     assert (box.work / "w-a.session.jsonl").read_bytes() == session
 
 
+@pytest.mark.slow
 def test_a_lane_that_never_saw_its_brief_is_started_over(box):
     box.extension('if (!fs.existsSync("mended")) process.exit(7);')
     box.dispatch()
@@ -48,6 +50,7 @@ def test_a_lane_that_was_ended_inside_a_tool_can_be_continued(each_pi, ending):
     assert first.brief in sequel.transcript() and "Working on it." in sequel.transcript()
 
 
+@pytest.mark.slow
 def test_several_lanes_start_from_one_source_with_their_own_tools_and_limits(box):
     box.dispatch(bash("true"), bash("true"), say("Plan: A and B."), flags=["--tools", "bash"])
     box.ended()
@@ -60,6 +63,7 @@ def test_several_lanes_start_from_one_source_with_their_own_tools_and_limits(box
     assert box.lane("more")["usage"]["cost"] == pytest.approx(2 * REPLY_COST)
 
 
+@pytest.mark.slow
 def test_a_session_file_of_pis_own_is_continued_in_the_callers_folder(box):
     earlier = box.model.script(say("I remember."))
     box.call(["pi", "-p", "--session", box.root / "mine.jsonl", earlier.brief], cwd=box.bin)

@@ -35,6 +35,7 @@ def test_an_orphaned_pi_that_is_stuck_reads_as_running_and_can_be_killed(each_sy
     box.run("release", "w")
 
 
+@pytest.mark.slow
 def test_an_orphaned_pi_ends_with_nobody_watching_and_can_be_resumed(each_pi):
     box = each_pi
     supervisor, pi, (stray, tool) = busy_lane(box)
@@ -56,6 +57,7 @@ def test_an_orphaned_pi_ends_although_a_wrapper_is_still_its_parent(box):
     assert box.ended()["cause"] == "crashed"
 
 
+@pytest.mark.slow
 def test_a_forced_release_refuses_only_while_the_supervisor_lives(box):
     supervisor, pi, started = busy_lane(box)
     assert "still running" in box.refused("release", "w", "--force")
@@ -82,6 +84,7 @@ def test_an_orphaned_pi_whose_shutdown_hook_hangs_still_ends_with_nobody_watchin
     assert (box.project / "hanging").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("next_call", [["wait"], ["kill"], ["collect"], ["release", "--force"]], ids=" ".join)
 def test_when_both_die_the_next_call_sweeps(box, next_call):
     supervisor, pi, started = busy_lane(box)
@@ -91,6 +94,7 @@ def test_when_both_die_the_next_call_sweeps(box, next_call):
     assert not any(map(is_alive, started))
 
 
+@pytest.mark.slow
 def test_a_wait_in_progress_returns_when_both_die(box):
     supervisor, pi, _ = busy_lane(box)
     wait = box.start("wait", "w", "--wait-sec", "3600")
@@ -141,6 +145,7 @@ def test_a_dispatcher_killed_at_any_step_leaves_a_wave_that_can_be_cleaned_up(bo
     assert 15 < step < 99
 
 
+@pytest.mark.slow
 def test_a_supervisor_killed_during_the_boot_leaves_no_pi(box):
     box.patch_pmd("import os, select; select.select = lambda *_: os.kill(os.getpid(), 9)")
     box.dispatch(silence())
@@ -148,6 +153,7 @@ def test_a_supervisor_killed_during_the_boot_leaves_no_pi(box):
     assert box.ended()["outcome"] == "process_error"
 
 
+@pytest.mark.slow
 def test_a_dispatcher_that_stalls_does_not_hold_its_lanes(box):
     box.patch_pmd("import os, signal; pmd.answer = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)")
     script = box.model.script(silence())
@@ -158,6 +164,7 @@ def test_a_dispatcher_that_stalls_does_not_hold_its_lanes(box):
     assert dispatcher.wait(60) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("statement", ["pmd.GONE = 1", "pmd.main, pmd.GONE = 1, 2", "setattr(pmd, 'GONE', 1)"])
 def test_a_fault_cannot_be_planted_in_a_global_that_pmd_lacks(box, statement):
     with pytest.raises(AssertionError, match="pmd has no global GONE"):

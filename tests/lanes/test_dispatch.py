@@ -9,6 +9,7 @@ from support.model import bash, say
 from support.sandbox import write
 
 
+@pytest.mark.slow
 def test_briefs_come_from_text_files_and_stdin_and_are_copied(quick):
     text, file, piped = (quick.model.script(say("ok")) for _ in range(3))
     path = write(quick.project / "my brief.md", f"\ufeff{file.brief}\r\nÜber 日本語")
@@ -21,6 +22,7 @@ def test_briefs_come_from_text_files_and_stdin_and_are_copied(quick):
     assert piped.requests
 
 
+@pytest.mark.slow
 def test_a_lane_is_read_only_by_default_and_gets_no_skills(box):
     write(box.agent / "skills/x/SKILL.md", "---\nname: x\ndescription: a peculiar skill\n---\n")
     script = box.dispatch()
@@ -46,6 +48,7 @@ def test_a_specs_lanes_override_the_flags_one_by_one(box):
     assert (box.project / "elsewhere/w-manifest.json").exists() and not (box.project / "unused").exists()
 
 
+@pytest.mark.slow
 def test_inherit_takes_the_callers_model_and_thinking_level(box):
     caller = {"PI_PROVIDER": "scripted", "PI_MODEL": "two", "PI_REASONING_LEVEL": "high"}
     script = box.dispatch(flags=["--model", "inherit"], env=caller)
@@ -72,18 +75,21 @@ def test_a_brief_that_starts_like_an_image_is_still_text(box):
     assert "GIF89a is a signature" in script.transcript()
 
 
+@pytest.mark.slow
 def test_no_extensions_keeps_the_users_extensions_out(box):
     box.extension('fs.writeFileSync("loaded", "");')
     box.dispatch(flags=["--no-extensions"])
     assert box.ended()["outcome"] == "completed" and not (box.project / "loaded").exists()
 
 
+@pytest.mark.slow
 def test_a_lane_cannot_start_lanes(box):
     script = box.dispatch(bash("pmd dispatch inner a=hello"), say("ok"), flags=["--tools", "bash"])
     box.ended()
     assert "a lane cannot start lanes" in script.transcript()
 
 
+@pytest.mark.slow
 def test_a_lane_keeps_none_of_the_callers_descriptors_and_ignores_an_open_stdin(box):
     script = box.model.script(bash("while [ ! -e go ]; do sleep 0.1; done"), say("ok"))
     (reader, writer), (stdin, held_open) = os.pipe(), os.pipe()

@@ -2,6 +2,8 @@
 
 import resource
 
+import pytest
+
 from support.model import say
 from support.sandbox import write
 
@@ -32,6 +34,7 @@ def test_a_lane_whose_pid_cannot_be_recorded_does_not_run(box):
     assert "disk was full" in box.ended()["error"] and script.requests == []
 
 
+@pytest.mark.slow
 def test_a_collect_that_cannot_write_prints_the_answer_and_leaves_no_half_artifact(quick):
     quick.dispatch(say(LONG))
     quick.ended()
@@ -42,11 +45,13 @@ def test_a_collect_that_cannot_write_prints_the_answer_and_leaves_no_half_artifa
     assert quick.artifact() == LONG
 
 
+@pytest.mark.slow
 def test_a_dispatch_that_cannot_report_is_no_refusal_since_its_lanes_run(quick):
     with open(write(quick.root / "report", "x" * 200_000), "a") as full:
         assert quick.start("dispatch", "w", "a=hello", stdout=full, **disk(100_000)).wait() == 0
     assert quick.ended()["outcome"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_work_directory_that_cannot_be_made_is_named(box):
     assert "cannot create /dev/null/waves" in box.refused("dispatch", "w", "a=hi", "--work-dir", "/dev/null/waves")

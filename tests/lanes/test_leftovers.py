@@ -27,6 +27,7 @@ def plant(box, then, flags=(), kinds=STRAYS):
     return [box.pid_in(kind) for kind in kinds]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ending", ["completed", "aborted", pytest.param("timeout", marks=pytest.mark.slow), "process_error"]
 )
@@ -46,6 +47,7 @@ def test_strays_are_ended_and_counted(each_system, ending):
     assert f"ended {len(strays)} background jobs" in box.run("collect", "w", code=None).stdout
 
 
+@pytest.mark.slow
 def test_keep_background_spares_them_after_a_clean_finish_even_through_release(box):
     strays = plant(box, say("done"), ["--keep-background"])
     box.artifact()
@@ -56,6 +58,7 @@ def test_keep_background_spares_them_after_a_clean_finish_even_through_release(b
     assert all(alive)
 
 
+@pytest.mark.slow
 def test_keep_background_spares_nothing_after_a_kill(box):
     strays = plant(box, silence(), ["--keep-background"])
     box.run("kill", "w")

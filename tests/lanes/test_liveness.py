@@ -28,6 +28,7 @@ def amend_record(box, **facts):
     write(box.work / "w-a.record.jsonl", json.dumps(box.record() | facts) + "\n")
 
 
+@pytest.mark.slow
 def test_a_reused_pid_reads_as_ended_and_is_never_signalled(each_system):
     """A wave from before a reboot looks just like this."""
     box = each_system
@@ -40,6 +41,7 @@ def test_a_reused_pid_reads_as_ended_and_is_never_signalled(each_system):
     assert bystander.poll() is None
 
 
+@pytest.mark.slow
 def test_a_forged_record_cannot_aim_a_signal(each_system):
     box = each_system
     kill_and_wait(orphan(box))
@@ -87,6 +89,7 @@ def test_without_ps_a_stuck_orphan_can_still_be_killed(box):
     assert not is_alive(pi)
 
 
+@pytest.mark.slow
 def test_a_supervised_lane_needs_no_ps_at_all(quick):
     blind = {"env": {"PATH": str(quick.bin)}}
     script = quick.dispatch(silence(), **blind)
@@ -96,6 +99,7 @@ def test_a_supervised_lane_needs_no_ps_at_all(quick):
     quick.run("release", "w", "--force", **blind)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changed", ["host", "machine"], ids=["a new host name", "a lost state folder"])
 def test_a_wave_stays_ours_when_one_of_the_machines_names_changes(box, changed):
     pi = orphan(box)
@@ -109,6 +113,7 @@ def move_abroad(box):
     box.edit_manifest(lambda manifest: manifest["owner"].update(host="elsewhere", machine="another"))
 
 
+@pytest.mark.slow
 def test_a_held_lock_is_enough_to_kill_another_hosts_lane(quick):
     script = quick.dispatch(silence())
     until(lambda: script.requests)

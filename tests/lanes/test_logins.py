@@ -35,6 +35,7 @@ def saved_token(box):
     return json.loads((box.agent / "auth.json").read_text())["club"]["refresh"]
 
 
+@pytest.mark.slow
 def test_an_expired_login_is_refreshed(each_pi):
     log_in(each_pi, "")
     each_pi.dispatch(flags=MODEL)

@@ -39,6 +39,7 @@ def test_a_protected_macs_ps_shows_no_environment_for_pi_or_for_apples_own_progr
         assert shown_by_ps(mac, pi).split()[0] == "pi"
 
 
+@pytest.mark.slow
 def test_a_wave_runs_from_dispatch_to_release(mac):
     script = mac.model.script(say("the answer"))
     started = mac.run("dispatch", "w", f"a={script.brief}").stdout
@@ -73,6 +74,7 @@ def test_more_lanes_than_descriptors_can_wait_and_be_killed(mac):
     assert mac.files() == []
 
 
+@pytest.mark.slow
 def test_kill_ends_the_command_in_progress_and_a_server_left_in_the_background(mac):
     server = bash("python3 -c 'import time; time.sleep(600)' >/dev/null 2>&1 & echo $! > server")
     mac.dispatch(server, bash("echo $$ > tool; sleep 600"), flags=["--tools", "bash"])
@@ -81,6 +83,7 @@ def test_kill_ends_the_command_in_progress_and_a_server_left_in_the_background(m
     assert (lane["outcome"], lane["leftovers"]) == ("aborted", 1) and not any(map(is_alive, started))
 
 
+@pytest.mark.slow
 def test_a_job_that_a_check_leaves_behind_is_ended_although_ps_hides_its_environment(mac):
     mac.dispatch(flags=["--prepare", "sleep 600 & echo $! > early", "--check", "sleep 600 & echo $! > late"])
     assert mac.ended()["outcome"] == "completed"
@@ -89,6 +92,7 @@ def test_a_job_that_a_check_leaves_behind_is_ended_although_ps_hides_its_environ
     assert survivors == []
 
 
+@pytest.mark.slow
 def test_a_change_is_prepared_checked_applied_and_released(mac, real_repo):
     steps = ["--worktree", "--prepare", "test -f one.txt", "--check", "grep -q new one.txt"]
     mac.dispatch(bash("echo new >> one.txt"), say("done"), flags=["--tools", "bash", *steps, *WAIT])
@@ -99,6 +103,7 @@ def test_a_change_is_prepared_checked_applied_and_released(mac, real_repo):
     assert not worktree.exists() and mac.files() == [] and "pmd" not in mac.git("for-each-ref")
 
 
+@pytest.mark.slow
 def test_the_owner_is_pi_so_a_later_session_needs_no_force(mac):
     lane, session = mac.model.script(say("the answer")), Session(mac)
     line = shlex.join(["pmd", "dispatch", "w", f"a={lane.brief}", "--wait", str(PATIENCE)])

@@ -32,17 +32,20 @@ def test_a_lane_without_a_whole_answer_is_suspect(each_pi, steps, outcome, error
     assert error in lane["error"]
 
 
+@pytest.mark.slow
 def test_a_retry_that_succeeds_is_no_turn_and_leaves_no_error(each_pi):
     each_pi.dispatch(fail(503), fail(503), say("fine"))
     lane = each_pi.ended()
     assert (lane["outcome"], lane["turns"], lane["error"]) == ("completed", 1, None)
 
 
+@pytest.mark.slow
 def test_the_hard_deadline_holds_with_no_dispatcher(box):
     box.dispatch(silence(), flags=["--deadline", "2", "--grace", "0"])
     assert ending(box.ended()) == ("failed", "deadline", "timeout")
 
 
+@pytest.mark.slow
 def test_a_pi_that_dies_has_crashed(box):
     script = box.dispatch(stall("So far"))
     until(lambda: script.requests)
@@ -51,6 +54,7 @@ def test_a_pi_that_dies_has_crashed(box):
     assert ending(lane) == ("failed", "crashed", "process_error") and "signal 9" in lane["error"]
 
 
+@pytest.mark.slow
 def test_a_lane_is_starting_until_the_header_and_overdue_past_its_deadline(box):
     box.program("pi", "trap '' TERM; while [ ! -e done ]; do sleep 0.1; done")
     box.configure(killGraceMs=60_000)
@@ -60,6 +64,7 @@ def test_a_lane_is_starting_until_the_header_and_overdue_past_its_deadline(box):
     write(box.project / "done", "")
 
 
+@pytest.mark.slow
 def test_a_pi_that_cannot_be_executed_failed_to_spawn(box):
     write(box.root / "broken", "#!/no/such/interpreter\n").chmod(0o755)
     box.run("dispatch", "w", "a=hello", "--pi-bin", box.root / "broken")
@@ -67,6 +72,7 @@ def test_a_pi_that_cannot_be_executed_failed_to_spawn(box):
     assert ending(lane) == ("failed", "spawn", "process_error") and "broken" in lane["error"]
 
 
+@pytest.mark.slow
 def test_a_lane_that_fails_to_spawn_does_not_stop_the_others(box):
     good = {"name": "good", "brief": box.model.script(say("fine")).brief}
     bad = {"name": "bad", "brief": "hello", "model": "x" * 3_000_000}  # too long for exec

@@ -90,6 +90,7 @@ def test_a_lane_inherits_a_working_model_that_is_not_in_the_catalogue(each_pi):
         assert (box.lane(wave)["outcome"], box.lane(wave)["model"]) == ("completed", "scripted/brand-new")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--max-cost", "--budget"])
 def test_a_cost_limit_on_a_model_without_a_price_is_refused(each_pi, flag):
     add_provider(each_pi, "local", {"id": "free"})
@@ -123,6 +124,7 @@ def test_an_unusable_default_does_not_matter_if_another_model_was_chosen(each_pi
     assert each_pi.ended()["model"] == "scripted/two"
 
 
+@pytest.mark.slow
 def test_a_history_keeps_its_model_or_is_refused(each_pi):
     box = each_pi
     login = write(box.agent / "auth.json", {"keyless": {"type": "api_key", "key": "unused"}})
@@ -137,6 +139,7 @@ def test_a_history_keeps_its_model_or_is_refused(each_pi):
     assert "no login for keyless/three" in box.ended("lost")["error"] and script.requests == []
 
 
+@pytest.mark.slow
 def test_a_lane_does_not_run_without_the_users_settings(each_pi):
     broken = write(each_pi.agent / "settings.json", '{"defaultModel": "two",}')
     script = each_pi.dispatch()
@@ -146,6 +149,7 @@ def test_a_lane_does_not_run_without_the_users_settings(each_pi):
     assert "the answer" in start_over(each_pi)
 
 
+@pytest.mark.slow
 def test_a_pi_with_no_login_at_all_is_a_configuration_error(each_pi):
     for name in ("models.json", "settings.json"):
         (each_pi.agent / name).unlink()
@@ -161,6 +165,7 @@ def test_a_refused_pi_is_ended_even_if_an_extension_holds_it_open(box):
     assert box.ended()["outcome"] == "configuration_error"
 
 
+@pytest.mark.slow
 def test_tools_and_models_from_an_extension_work(each_pi):
     box = each_pi
     box.extension(f"""
@@ -179,6 +184,7 @@ def add_mcp_server(box):
     write(box.agent / "mcp.json", {"mcpServers": {"lab": server}})
 
 
+@pytest.mark.slow
 def test_mcp_tools_work_through_codemode_and_the_servers_child_is_swept(each_pi):
     add_mcp_server(each_pi)
     ping = call("codemode", {"code": "return await tools.mcp__lab__ping({})"})

@@ -95,12 +95,14 @@ def test_commentary_is_left_out_of_a_final_answer(each_pi):
     assert answers(each_pi, say(PLAN, ROUTES), wires) == dict.fromkeys(wires, ("completed", ROUTES.text))
 
 
+@pytest.mark.slow
 def test_a_sentence_split_over_text_blocks_arrives_whole(each_pi):
     pieces = ["The API has ", "two rou", "tes", ".\n\nBoth are tested."]
     reply = say(*(Block(piece, "final_answer") for piece in pieces))
     assert answers(each_pi, reply, APIS) == dict.fromkeys(APIS, ("completed", "".join(pieces)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wire", APIS)
 def test_tools_limits_and_costs_work_with_every_provider(each_pi, wire):
     box = each_pi

@@ -16,6 +16,7 @@ def race(box, *calls):
     return [(json.loads(racer.communicate()[0]), racer.returncode) for racer in racers]
 
 
+@pytest.mark.slow
 def test_one_dispatch_wins_a_slug(box):
     results = race(box, *(["dispatch", "w", f"l{n}=hello"] for n in range(6)))
     assert sorted(code for _, code in results) == [0, 2, 2, 2, 2, 2]
@@ -33,6 +34,7 @@ def test_one_dispatch_wins_a_stem_even_if_both_pass_the_checks(box):
     assert box.files() == before
 
 
+@pytest.mark.slow
 def test_one_release_wins_and_collects_see_all_or_nothing(box):
     box.dispatch()
     box.artifact()
@@ -43,6 +45,7 @@ def test_one_release_wins_and_collects_see_all_or_nothing(box):
     assert box.files() == []
 
 
+@pytest.mark.slow
 def test_a_storm_of_calls_never_takes_a_live_lanes_files(box):
     brief, dice, pids = box.model.script(silence()).brief, random.Random(7), []
     calls = [
@@ -63,6 +66,7 @@ def test_a_storm_of_calls_never_takes_a_live_lanes_files(box):
     assert len(pids) > 1
 
 
+@pytest.mark.slow
 def test_a_wait_whose_wave_is_released_reports_no_false_state(box):
     script = box.dispatch(silence())
     until(lambda: script.requests)

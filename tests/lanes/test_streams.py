@@ -42,12 +42,14 @@ def test_junk_lines_and_a_torn_tail_change_nothing(box, stream):
     assert "the answer" in box.run("log", "w", "a").stdout
 
 
+@pytest.mark.slow
 def test_keys_in_another_order_change_nothing(box, stream):
     events = map(json.loads, stream.read_bytes().splitlines())
     stream.write_text("".join(json.dumps(event, sort_keys=True) + "\n" for event in events))
     assert facts(box.lane()) == box.clean and box.artifact() == "the answer"
 
 
+@pytest.mark.slow
 def test_separators_and_lone_surrogates_in_an_answer_survive(box):
     box.dispatch(say("a\u2028b\x85c\ud83dd"))
     assert box.artifact() == "a\u2028b\x85c?d"
@@ -75,6 +77,7 @@ def test_a_50_mb_line_is_read_in_little_memory(box, stream, bulk):
     stream.unlink()
 
 
+@pytest.mark.slow
 def test_usage_of_a_message_that_never_ended_counts_once(box, stream):
     usage = {"input": 5, "output": 7, "cost": {"total": 1}}
     update = {"type": "message_update", "usage": usage, "assistantMessageEvent": {"type": "text_start"}}
@@ -84,6 +87,7 @@ def test_usage_of_a_message_that_never_ended_counts_once(box, stream):
     assert lane["usage"]["output"] == box.clean["usage"]["output"] + 7 and lane["outcome"] != "completed"
 
 
+@pytest.mark.slow
 def test_long_tool_results_are_told_apart_from_failures(box):
     write(box.project / "tricky.txt", '\\"é\x01,"isError":false\n' * 1000)
     box.dispatch(bash("cat tricky.txt"), bash("cat tricky.txt; false"), say("ok"), flags=["--tools", "bash"])

@@ -57,6 +57,7 @@ def run_from(session, box, wave, *flags):
     return parent, lane
 
 
+@pytest.mark.slow
 def test_an_undecided_setup_stops_the_lane_and_names_both_flags(real_repo):
     add_setup(real_repo.project)
     for flags in ([], ["--worktree"]):
@@ -70,6 +71,7 @@ def test_each_part_of_a_setup_needs_a_decision(box, name):
     assert "--approve" in refusal(box)
 
 
+@pytest.mark.slow
 def test_the_flags_decide_for_one_lane_and_save_nothing(each_pi):
     box = each_pi
     add_setup(box.project)
@@ -80,6 +82,7 @@ def test_the_flags_decide_for_one_lane_and_save_nothing(each_pi):
     assert not (box.agent / "trust.json").exists() and "--approve" in refusal(box)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trusted", [True, False])
 def test_a_saved_decision_holds_in_a_worktree_too_and_a_flag_overrides_it(real_repo, trusted):
     add_setup(real_repo.project)
@@ -109,6 +112,7 @@ def test_the_users_default_for_projects_decides(real_repo, default, expected):
     assert run_lane(real_repo) == run_lane(real_repo, "--worktree", wave="apart") == expected
 
 
+@pytest.mark.slow
 def test_a_project_cannot_trust_itself(box):
     write(box.project / ".pi/settings.json", {"defaultProjectTrust": "always"})
     write(box.project / ".pi/trust.json", {str(box.project): True})
@@ -128,6 +132,7 @@ def test_a_subfolder_that_would_lose_the_setup_is_refused_with_flags_that_work(r
     assert run_lane(real_repo, "--cwd", "sub", "--no-approve", wave="without") == WITHOUT_SETUP
 
 
+@pytest.mark.slow
 def test_a_project_without_a_setup_needs_no_decision(real_repo):
     real_repo.configure(pollMs=500)
     write(real_repo.project / "AGENTS.md", "Rules need no trust.")
@@ -208,6 +213,7 @@ def test_a_setup_that_arrives_in_mid_session_is_neither_trusted_nor_dropped_unas
     assert conduct(run_from(session, box, "saved")[1]) == WITH_SETUP
 
 
+@pytest.mark.slow
 def test_resume_keeps_an_approval_but_not_one_in_a_wave_from_elsewhere(box):
     add_setup(box.project)
     script = env_writer(box)

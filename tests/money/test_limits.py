@@ -20,6 +20,7 @@ def limited(box, *steps, limit, checkpoint=NOTES):
     return script, box.ended()
 
 
+@pytest.mark.slow
 def test_the_turn_limit_is_exact_and_ends_in_a_checkpoint(each_pi):
     script, lane = limited(each_pi, fail(503), WORK, limit="--max-turns 3")
     assert (lane["state"], lane["outcome"], turns_run(each_pi)) == ("settled", "turn_limit", 3)
@@ -28,12 +29,14 @@ def test_the_turn_limit_is_exact_and_ends_in_a_checkpoint(each_pi):
     assert result["suspect"] and "half done" in result["text"] and "limit of 3 turns" in result["text"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("defiance", [WORK, call("no_such_tool", {})], ids=["a real tool", "an unknown tool"])
 def test_a_model_that_ignores_the_request_gets_no_further_turn(each_pi, defiance):
     script, lane = limited(each_pi, WORK, WORK, defiance, limit="--max-turns 2", checkpoint=None)
     assert (lane["outcome"], turns_run(each_pi), len(script.requests)) == ("turn_limit", 2, 3)
 
 
+@pytest.mark.slow
 def test_an_answer_on_the_last_allowed_turn_is_completed(each_pi):
     _, lane = limited(each_pi, WORK, say("real"), limit=f"--max-turns 2 --max-cost {REPLY_COST * 1.5}")
     assert lane["outcome"] == "completed" and each_pi.artifact() == "real"
@@ -55,6 +58,7 @@ def test_turns_that_an_extension_adds_count_too(each_pi, limit):
     assert len(script.requests) == 2 and lane["outcome"].endswith("_limit") and "Some text." in each_pi.artifact()
 
 
+@pytest.mark.slow
 def test_the_cost_limit_stops_the_turn_that_reaches_it(each_pi):
     _, lane = limited(each_pi, WORK, limit=f"--max-cost {REPLY_COST * 2.5}")
     assert (lane["outcome"], turns_run(each_pi)) == ("cost_limit", 3)
@@ -70,6 +74,7 @@ def test_the_cost_limit_counts_what_status_counts(box):
     assert lane["usage"]["cost"] == pytest.approx(4 + 3 * REPLY_COST)
 
 
+@pytest.mark.slow
 def test_a_busy_lane_is_asked_for_a_checkpoint_before_its_deadline(each_pi):
     _, lane = limited(each_pi, bash("sleep 0.5"), limit="--deadline 60 --grace 56")
     assert (lane["state"], lane["outcome"]) == ("settled", "timeout")

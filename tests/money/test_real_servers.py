@@ -124,6 +124,7 @@ def test_no_extensions_is_named_when_the_provider_is_an_extension_and_the_printe
     assert "the answer" in box.shell(commands[-1]).stdout
 
 
+@pytest.mark.slow
 def test_doctor_finds_that_pi_has_no_usable_model(each_pi):
     (each_pi.agent / "models.json").unlink()
     checks = each_pi.json("doctor", code=1)["checks"]

@@ -47,6 +47,7 @@ def test_an_extension_that_the_settings_disable_in_a_local_package_stays_off(pro
     assert "Loaded unwanted." not in script.transcript()
 
 
+@pytest.mark.slow
 def test_an_extensions_edit_without_a_path_runs(project):
     project.extension("""
         const execute = async () => ({ content: [{ type: "text", text: "Patched." }], details: {} });
@@ -58,6 +59,7 @@ def test_an_extensions_edit_without_a_path_runs(project):
     assert "Patched." in script.transcript()
 
 
+@pytest.mark.slow
 def test_a_percent_encoded_url_does_not_reach_the_checkout(project):
     notes = project.project / "my notes.txt"
     url = notes.as_uri().replace("/project/", "/%70roject/")

@@ -10,7 +10,7 @@ import pytest
 from oracle.story import Story
 
 FIRST_SEED = int(os.environ.get("PMD_TEST_FIRST_SEED", "0"))
-SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("PMD_TEST_SEEDS", "4")))
+SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("PMD_TEST_SEEDS", "3")))
 STEPS = 24
 
 

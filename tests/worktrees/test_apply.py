@@ -65,6 +65,7 @@ def gits_state(box):
 # Merging
 
 
+@pytest.mark.slow
 def test_lanes_merge_beside_the_users_edits_and_the_index_and_head_stay_as_they_are(repo):
     output = work(repo, a=substitute(1, "a"), b=substitute(3, "b") + "; touch new", idle="true").stdout
     repo.shell(f"{substitute(5, 'committed')}")
@@ -79,6 +80,7 @@ def test_lanes_merge_beside_the_users_edits_and_the_index_and_head_stay_as_they_
     assert files(repo.project) == merged and "Apply: " not in repo.run("collect", "w").stdout
 
 
+@pytest.mark.slow
 def test_later_edits_are_never_undone_and_only_work_that_is_missing_is_held_against_release(repo):
     work(repo, a=substitute(1, "a") + "; touch new")
     repo.run("apply", "w")
@@ -97,6 +99,7 @@ def test_later_edits_are_never_undone_and_only_work_that_is_missing_is_held_agai
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_a_lane_that_conflicts_changes_nothing_until_markers_are_allowed(repo):
     work(repo, a=substitute(1, "a"), b=substitute(1, "b") + "; touch new; rm one.txt", c=substitute(9, "c"))
     assert apply(repo, "w", code=1) == {"a": (True, []), "b": (False, ["lines.txt"]), "c": (True, [])}
@@ -140,6 +143,7 @@ def test_a_wave_without_worktrees_has_nothing_to_apply(repo):
     assert "--worktree" in repo.refused("apply", "w")
 
 
+@pytest.mark.slow
 def test_patches_that_were_merged_by_other_means_count_as_applied(repo):
     work(repo, **{name: f"{substitute(line, name)}; touch {name}" for name, line in zip("abc", "246", strict=True)})
     repo.shell("git apply .pi/work/w-a.patch; git add -u; git apply -3 .pi/work/w-b.patch; touch c")
@@ -152,6 +156,7 @@ def test_patches_that_were_merged_by_other_means_count_as_applied(repo):
     assert files(repo.project) == START | {"lines.txt": lines(a=2, b=4, c=6), "a": "more\n", "b": "", "c": ""}
 
 
+@pytest.mark.slow
 def test_waves_that_are_applied_at_the_same_moment_both_land(repo):
     work(repo, a=substitute(1, "a"))
     work(repo, "v", b=substitute(9, "b"))
@@ -200,6 +205,7 @@ def test_files_folders_and_links_take_each_others_places(repo):
     repo.run("release", "w")
 
 
+@pytest.mark.slow
 def test_a_change_of_mode_is_work_and_the_users_own_permissions_stay(repo):
     work(repo, a="chmod +x one.txt", b=f"{substitute(1, 'b')}; echo more >> sub/two.txt; touch run; chmod +x run")
     assert "lane a has unapplied" in repo.refused("release", "w")
@@ -211,6 +217,7 @@ def test_a_change_of_mode_is_work_and_the_users_own_permissions_stay(repo):
     repo.run("release", "w")
 
 
+@pytest.mark.slow
 def test_conflicts_that_markers_cannot_show_keep_both_sides(repo):
     commit(repo, {"logo.bin": "\0old"})
     theirs = {"binary": "printf '\\0lane' > logo.bin", "deleted": "rm lines.txt", "edited": "echo lane > sub/two.txt"}
@@ -244,6 +251,7 @@ def test_the_users_line_ends_stay(repo, setting):
     repo.run("release", "w")
 
 
+@pytest.mark.slow
 def test_a_filtered_file_is_merged_and_lands_in_its_working_form(repo):
     for direction in ("clean", "smudge"):
         repo.git("config", f"filter.rot.{direction}", "tr a-z n-za-m")
@@ -291,6 +299,7 @@ def test_untracked_and_ignored_files_are_never_overwritten(repo):
     repo.run("apply", "w", "untracked")
 
 
+@pytest.mark.slow
 def test_a_file_that_the_user_has_since_untracked_and_ignored_is_deleted_only_if_it_is_unchanged(repo):
     work(repo, a="rm one.txt")
     repo.git("rm", "-q", "--cached", "one.txt")
@@ -314,6 +323,7 @@ def test_a_folder_that_cannot_be_written_leaves_every_file_as_it_was(repo):
     repo.run("apply", "w")
 
 
+@pytest.mark.slow
 def test_a_file_that_the_user_saves_while_the_merge_is_worked_out_keeps_that_edit(repo):
     gate = slow_filter(repo, "smudge")
     work(repo, a=f"{substitute(1, 'a')}; echo x > new.slow")
@@ -331,6 +341,7 @@ def test_a_file_that_the_user_saves_while_the_merge_is_worked_out_keeps_that_edi
 # Cut off halfway
 
 
+@pytest.mark.slow
 def test_a_lane_lands_whole_although_the_caller_and_its_group_are_killed(repo):
     gate = slow_filter(repo, "smudge")
     work(repo, a=f"{substitute(1, 'a')}; rm one.txt; echo x > new.slow")
@@ -382,6 +393,7 @@ def test_a_merge_that_is_killed_at_any_rename_loses_nothing_and_the_next_one_fin
 # Continuations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_applied", ["before", "after", "never"])
 def test_a_continuation_lands_whether_or_not_its_source_has(repo, first_applied):
     work(repo, a="echo first >> one.txt; echo first > new")
@@ -401,6 +413,7 @@ def test_a_continuation_lands_whether_or_not_its_source_has(repo, first_applied)
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("means", ["pmd apply w", "git apply .pi/work/w-a.patch"])
 def test_a_continuation_that_takes_back_an_applied_hunk_is_unapplied_until_that_lands(repo, means):
     work(repo, a=f"{substitute(1, 'right')}; {substitute(9, 'wrong')}")

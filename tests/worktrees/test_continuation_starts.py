@@ -1,5 +1,7 @@
 """A continuation starts from a new snapshot, merged with the work of its source that the checkout lacks."""
 
+import pytest
+
 from support.changes import START, Tally, rounds
 from support.checkouts import (
     LINES,
@@ -16,6 +18,7 @@ from support.checkouts import (
 from support.sandbox import write
 
 
+@pytest.mark.slow
 def test_a_continuation_has_the_users_later_changes_and_is_told_of_them(repo):
     commit(repo, {"lines.txt": LINES})
     work(repo, a=substitute(1, "first"))
@@ -34,6 +37,7 @@ def test_a_continuation_has_the_users_later_changes_and_is_told_of_them(repo):
     assert files(repo.project) == expected
 
 
+@pytest.mark.slow
 def test_a_continuation_finds_conflicts_as_markers_and_its_resolution_lands(repo):
     work(repo, a="echo lane > one.txt")
     write(repo.project / "one.txt", "user\n")
@@ -51,6 +55,7 @@ def test_a_continuation_finds_conflicts_as_markers_and_its_resolution_lands(repo
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_a_continuation_does_not_bring_back_work_that_the_user_reworded(repo):
     work(repo, a="echo lane > one.txt")
     repo.run("apply", "w")
@@ -62,6 +67,7 @@ def test_a_continuation_does_not_bring_back_work_that_the_user_reworded(repo):
     assert patched(repo, "more") == ["second"]
 
 
+@pytest.mark.slow
 def test_a_continuation_has_work_that_was_applied_and_then_lost(repo):
     work(repo, a="echo lane > one.txt")
     repo.run("apply", "w")
@@ -86,6 +92,7 @@ def test_on_another_branch_a_continuation_starts_from_its_sources_own_snapshot(r
     assert patched(repo, "more") == ["first", "second"]
 
 
+@pytest.mark.slow
 def test_a_new_snapshot_leaves_the_folders_dependencies_in_place(repo):
     ignore(repo, "deps/")
     work(repo, a="mkdir deps; echo installed > deps/lib; touch first")
@@ -97,6 +104,7 @@ def test_a_new_snapshot_leaves_the_folders_dependencies_in_place(repo):
     assert seen.take() == ["installed later"]
 
 
+@pytest.mark.slow
 def test_the_end_of_a_chain_lands_whole_after_the_earlier_waves_are_gone(repo):
     work(repo, a="echo first >> one.txt")
     carry_on(repo, "w/a", "middle", a="echo second >> one.txt")

@@ -17,6 +17,7 @@ def assert_delivered_or_kept(repo):
     assert is_kept(repo, "precious")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lines", [0, 1, 3])
 def test_the_work_of_a_lane_whose_record_was_cut_short_is_delivered_or_kept(repo, lines):
     work(repo, a="echo precious > new.txt")

@@ -1,5 +1,7 @@
 """Whether the checkout has a lane's work is read from the files, and every command gives the same answer."""
 
+import pytest
+
 from support.changes import START, applied, result_commit, said, unapplied
 from support.checkouts import LINES, assert_nothing_is_left, carry_on, commit, files, substitute, work
 from support.sandbox import write
@@ -21,6 +23,7 @@ def assert_delivered(repo):
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_work_that_the_user_typed_in_is_delivered(repo):
     work(repo, a=EDIT)
     assert_missing(repo)
@@ -30,6 +33,7 @@ def test_work_that_the_user_typed_in_is_delivered(repo):
     assert_delivered(repo)
 
 
+@pytest.mark.slow
 def test_work_that_was_applied_and_then_restored_away_is_missing_and_lands_again_when_named(repo):
     work(repo, a=EDIT)
     repo.run("apply", "w")
@@ -45,6 +49,7 @@ def test_work_that_was_applied_and_then_restored_away_is_missing_and_lands_again
     assert_delivered(repo)
 
 
+@pytest.mark.slow
 def test_work_is_missing_if_one_of_its_files_was_lost_although_another_was_reworded(repo):
     work(repo, a=f"{EDIT}; echo new > new.txt")
     repo.run("apply", "w")
@@ -55,6 +60,7 @@ def test_work_is_missing_if_one_of_its_files_was_lost_although_another_was_rewor
     assert_missing(repo)
 
 
+@pytest.mark.slow
 def test_work_is_missing_while_it_is_stashed_or_on_another_branch(repo):
     work(repo, a=EDIT)
     repo.run("apply", "w")
@@ -82,6 +88,7 @@ def test_work_that_only_conflicts_and_never_landed_is_missing(repo):
     repo.refused("release", "w")
 
 
+@pytest.mark.slow
 def test_naming_a_lane_merges_it_anew_although_it_was_reworded(repo):
     work(repo, a=EDIT)
     repo.run("apply", "w")
@@ -93,6 +100,7 @@ def test_naming_a_lane_merges_it_anew_although_it_was_reworded(repo):
     assert files(repo.project)["one.txt"] == "reworded\n"
 
 
+@pytest.mark.slow
 def test_release_prints_the_commit_of_reworded_work_and_not_of_work_that_is_unchanged(repo):
     work(repo, a=EDIT, b="echo new > new.txt")
     reworded = result_commit(repo, name="a")
@@ -106,6 +114,7 @@ def test_release_prints_the_commit_of_reworded_work_and_not_of_work_that_is_unch
     assert unchanged[:7] not in output
 
 
+@pytest.mark.slow
 def test_a_forced_release_prints_a_commit_from_which_the_work_comes_back(repo):
     work(repo, a=EDIT)
     dropped = result_commit(repo)
@@ -116,6 +125,7 @@ def test_a_forced_release_prints_a_commit_from_which_the_work_comes_back(repo):
     assert files(repo.project) == EDITED
 
 
+@pytest.mark.slow
 def test_work_that_a_continuation_rewrote_is_delivered_exactly_when_the_continuations_is(repo):
     commit(repo, {"lines.txt": LINES})
     work(repo, a=f"{substitute(1, 'first')}; touch scaffold")

@@ -13,6 +13,7 @@ from support.toolchain import git_with_reftable
 COMMIT_ON_A_BRANCH = f"git checkout -qb fix; echo fixed > fix.txt; git add fix.txt; {GIT} commit -qm Fix"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draft", ["one.txt", "untracked.txt"])
 @pytest.mark.parametrize("push", ["push -u origin HEAD", "push --no-verify origin HEAD"])
 def test_a_lane_cannot_push_the_users_uncommitted_work(repo, draft, push):
@@ -75,6 +76,7 @@ def test_a_compose_project_that_the_user_exported_is_not_shared_with_the_lanes(r
     assert len({"mine", *names.take()}) == 3
 
 
+@pytest.mark.slow
 def test_the_users_lfs_objects_are_out_of_reach_of_a_lanes_prune(repo):
     (repo.bin / "git-lfs").symlink_to(git_lfs())
     repo.git("lfs", "install", "--local")

@@ -1,5 +1,7 @@
 """A lane's own checkouts, resets and rebases neither add to its work nor take from it."""
 
+import pytest
+
 from support.changes import GIT, START, applied, is_kept, rounds, run_scripts, unapplied
 from support.checkouts import COMMIT, commit, files, patched, put, work
 from support.sandbox import PATIENCE, write
@@ -58,6 +60,7 @@ def test_a_reset_that_may_have_moved_the_files_gives_a_conflict_that_resume_mend
     assert files(repo.project) == START | {"one.txt": "finished\n"}
 
 
+@pytest.mark.slow
 def test_a_continuations_hard_reset_does_not_take_its_earlier_work_away(repo):
     commits = f"echo precious > one.txt; {COMMIT}"
     tries_and_gives_up = "echo attempt >> sub/two.txt; git reset -q --hard"

@@ -23,6 +23,7 @@ def test_apply_in_a_copy_of_the_project_changes_the_copy(repo):
     assert files(repo.project) == START
 
 
+@pytest.mark.slow
 def test_release_in_a_copy_leaves_the_original_its_work(repo):
     work(repo, a="touch new")
     copy = shutil.copytree(repo.project, repo.root / "copy", symlinks=True)
@@ -64,6 +65,7 @@ def test_after_a_move_a_lane_is_continued_in_a_folder_where_git_works(repo):
     assert files(repo.project) == START | {"first": "", "second": ""}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["project/api", "project", "."], ids=["beside", "above", "home"])
 def test_a_wave_of_a_folder_beside_or_below_is_not_found(repo, folder):
     web = repo.project / "web"

@@ -1,5 +1,7 @@
 """A result is an ordinary commit, which git's own commands take."""
 
+import pytest
+
 from support.changes import GIT, START, result_commit, rounds, run_scripts, unapplied
 from support.checkouts import carry_on, files, patch, put, work
 from support.model import say
@@ -25,6 +27,7 @@ def test_collect_prints_a_commit_whose_diff_is_the_patch_and_holds_no_work_of_th
     assert changed_lines(repo.git("diff", f"{commit}^", commit)) == changed_lines(patch(repo).read_text())
 
 
+@pytest.mark.slow
 def test_a_cherry_pick_brings_the_whole_lane_under_the_users_name_and_counts_as_delivered(repo):
     write(repo.root / ".gitconfig", "[user]\nname = The User\nemail = user@localhost\n")
     work(repo, a=f"echo 1 > first; git add .; {GIT} commit -qm First; echo 2 > second")
@@ -51,6 +54,7 @@ def test_without_a_commit_of_the_lanes_the_message_is_the_briefs_first_line(repo
     assert show(repo, result_commit(repo), "%B") == script.brief
 
 
+@pytest.mark.slow
 def test_the_commit_is_the_same_at_each_look(repo):
     run_scripts(repo, a=rounds(repo, "touch new"))
     first = result_commit(repo)
@@ -61,6 +65,7 @@ def test_the_commit_is_the_same_at_each_look(repo):
     assert result_commit(repo) == first
 
 
+@pytest.mark.slow
 def test_a_continuations_commit_brings_its_sources_unapplied_work_too(repo):
     work(repo, a="echo 1 > first")
     carry_on(repo, "w/a", a="echo 2 > second")

@@ -111,6 +111,7 @@ def test_a_link_to_a_tracked_folder_is_work_whatever_that_is_called(repo):
 # The lane moves to another commit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "move",
     [
@@ -133,6 +134,7 @@ def test_only_the_lanes_own_file_lands_after_it_moved_to_an_older_commit(repo, m
     assert files(repo.project) == before | FIX
 
 
+@pytest.mark.slow
 def test_collect_says_more_of_a_lane_that_moved_than_of_one_that_stayed(repo):
     add_side_branch(repo)
     work(repo, a=f"git checkout -q side; {ADD_FIX}", b=ADD_FIX)

@@ -34,6 +34,7 @@ WRITER = ["--worktree", "--tools", "bash,write"]
 # What a result holds
 
 
+@pytest.mark.slow
 def test_patches_hold_edits_new_and_binary_files_and_commits_and_git_apply_counts(repo):
     for setting in (["diff.noprefix", "true"], ["color.ui", "always"], ["commit.gpgsign", "false"]):
         repo.git("config", *setting)
@@ -50,6 +51,7 @@ def test_patches_hold_edits_new_and_binary_files_and_commits_and_git_apply_count
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_git_never_reads_a_large_file_whole_to_name_it_in_a_patch(repo):
     commit(repo, {"gone.bin": "gone\n" * 10**6, "changed.bin": "old\n" * 10**6})
     repo.patch_pmd("pmd.LARGEST_IN_PATCH = 10**6")
@@ -82,6 +84,7 @@ def test_a_patch_names_a_large_file_by_its_id_and_git_apply_still_takes_it(repo)
     assert files(repo.project) == files(worktree(repo))
 
 
+@pytest.mark.slow
 def test_a_link_to_dependencies_is_no_part_of_a_result(repo):
     ignore(repo, "node_modules/")
     commit(repo, {"src.js": LINES})
@@ -96,6 +99,7 @@ def test_a_link_to_dependencies_is_no_part_of_a_result(repo):
     assert (repo.project / "node_modules/dep/index.js").read_text() == "dep"
 
 
+@pytest.mark.slow
 def test_an_ignored_file_is_in_the_result_if_the_lane_wrote_or_added_it_and_is_named_otherwise(real_repo):
     write(real_repo.project / ".git/info/exclude", "docs/\nbuild/\n*.gen\n")
     plan = call("write", {"path": "docs/plan.md", "content": "the plan"})
@@ -124,6 +128,7 @@ def test_the_users_hooks_and_signing_play_no_part_in_sealing_or_applying(repo):
 # However it ends
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["model_error", "turn_limit", "kill", "pi dies", "its supervisor dies"])
 def test_a_lane_is_sealed_however_it_ends(real_repo, ending):
     last = {"model_error": fail(400), "turn_limit": say("So far.")}.get(ending, silence())
@@ -163,6 +168,7 @@ def test_a_slow_seal_blocks_neither_status_nor_wait_and_a_kill_does_not_lose_it(
     assert kill.wait(PATIENCE) == 0 and patched(repo) == ["new.slow"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["apply", "release"])
 def test_a_slow_filter_in_one_call_does_not_block_status_wait_or_kill(repo, verb):
     gate = slow_filter(repo, "clean")
@@ -211,6 +217,7 @@ def test_a_patch_that_cannot_be_delivered_is_no_success_and_the_users_text_there
 # Whatever happens later
 
 
+@pytest.mark.slow
 def test_a_result_outlasts_edits_to_its_folder_the_folder_itself_and_a_rewritten_history(repo):
     write(repo.project / "one.txt", "uncommitted\n")
     work(repo, a="echo lane >> one.txt")
@@ -229,6 +236,7 @@ def test_a_result_outlasts_edits_to_its_folder_the_folder_itself_and_a_rewritten
     assert files(repo.project) == START | {"one.txt": "uncommitted\nlane\nmore\n"}
 
 
+@pytest.mark.slow
 def test_a_continuation_and_its_release_never_change_the_result_of_its_source(repo):
     work(repo, a="echo first > new")
     sealed = patch(repo).read_text()
@@ -244,6 +252,7 @@ def test_a_continuation_and_its_release_never_change_the_result_of_its_source(re
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_a_continuation_keeps_its_sources_work_and_dependencies_when_that_is_released(repo):
     ignore(repo, "node_modules/")
     work(repo, a="echo first > new; mkdir node_modules; echo dep > node_modules/dep")
@@ -257,6 +266,7 @@ def test_a_continuation_keeps_its_sources_work_and_dependencies_when_that_is_rel
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_an_edit_in_the_folder_between_a_lane_and_its_continuation_is_not_lost(repo):
     ignore(repo, "*.log")
     work(repo, a="echo first > new")
@@ -267,6 +277,7 @@ def test_an_edit_in_the_folder_between_a_lane_and_its_continuation_is_not_lost(r
     assert "notes.log" in repo.refused("release", "w", "more")
 
 
+@pytest.mark.slow
 def test_continuations_never_share_a_worktree_in_one_wave_or_in_calls_at_the_same_moment(repo):
     work(repo, a="echo first > new")
     gate, names = Gate(repo).shut(), {"pair": "xy", "solo": "z"}
@@ -292,6 +303,7 @@ def test_a_tracked_file_that_became_a_link_into_the_checkout_does_not_replace_th
     assert files(repo.project) == START | {"one.txt": "edited\n", "new": ""}
 
 
+@pytest.mark.slow
 def test_commits_and_stashes_that_the_folder_no_longer_shows_are_named_and_kept(repo):
     branch = repo.git("branch", "--show-current").strip()
     work(repo, a=f"echo x >> one.txt; {COMMIT}; git checkout -q {branch}", b="true", c=f"git checkout -q {branch}")

@@ -22,6 +22,7 @@ def test_untracked_files_reach_the_lane_and_are_not_its_work(repo):
     assert patched(repo) == ["new"]
 
 
+@pytest.mark.slow
 def test_a_whole_job_adds_only_objects_and_refs_to_the_users_repository(repo):
     put(repo.project, {"staged.txt": "staged\n", "draft.txt": "draft\n"})
     repo.git("add", "staged.txt")
@@ -35,6 +36,7 @@ def test_a_whole_job_adds_only_objects_and_refs_to_the_users_repository(repo):
     assert git_folder(repo) == before
 
 
+@pytest.mark.slow
 def test_a_second_wave_has_the_files_that_the_first_added_without_a_commit(repo):
     commit(repo, {"main.sh": "true\n"})
     work(repo, a="echo 'echo helped' > helper.sh; echo '. ./helper.sh' > main.sh")
@@ -73,6 +75,7 @@ def test_untracked_environments_repositories_large_files_and_crowded_folders_are
         assert name in output
 
 
+@pytest.mark.slow
 def test_what_is_tracked_or_within_the_limits_is_not_left_out(repo):
     commit(repo, {"tracked.bin": bytes(11 * 2**20)})
     write(repo.project / "untracked.bin", bytes(9 * 10**6))
@@ -110,6 +113,7 @@ def test_a_virtual_environment_is_not_copied_although_worktreeinclude_matches_it
     assert (worktree(repo) / ".env").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["echo '*.tmp' > .gitignore", "rm .gitignore; git add -A", "git add -f .env"])
 def test_a_secret_that_worktreeinclude_copied_is_in_no_patch_and_under_no_ref(repo, change):
     ignore(repo, ".env")

@@ -1,10 +1,13 @@
 """A lane gets the user's submodules, and never changes the user's copies of them."""
 
+import pytest
+
 from support.changes import GIT, START, add_submodule, applied, checked, git_folder, is_kept, said
 from support.checkouts import assert_nothing_is_left, files, patched, work
 from support.sandbox import write
 
 
+@pytest.mark.slow
 def test_a_submodule_is_checked_out_from_the_users_copy(repo):
     add_submodule(repo)
 
@@ -18,6 +21,7 @@ def test_a_submodule_is_checked_out_from_the_users_copy(repo):
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_a_submodule_that_the_user_never_checked_out_does_not_stop_a_lane(repo):
     add_submodule(repo)
     repo.git("submodule", "deinit", "-q", "dep")
@@ -46,6 +50,7 @@ def test_submodule_recurse_does_not_let_a_job_change_the_users_submodule(repo):
     assert repo.git("status", "--porcelain", cwd=repo.project / "dep") == "A  staged.txt\n"
 
 
+@pytest.mark.slow
 def test_a_lane_that_bumps_a_submodule_can_be_applied_and_the_bump_lands_or_is_named(repo):
     second = add_submodule(repo)
     bump = f"git -C dep checkout -q {second}; git update-index --cacheinfo 160000,{second},dep"
@@ -59,6 +64,7 @@ def test_a_lane_that_bumps_a_submodule_can_be_applied_and_the_bump_lands_or_is_n
     assert has_landed or "dep" in said(applying) + said(releasing)
 
 
+@pytest.mark.slow
 def test_a_lane_with_edits_inside_a_submodule_lands_in_part_and_only_when_named(repo):
     add_submodule(repo)
     before = files(repo.project)

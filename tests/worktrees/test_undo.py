@@ -2,11 +2,14 @@
 
 import os
 
+import pytest
+
 from support.changes import START, Tally, applied, checked, git_folder, said, unapplied
 from support.checkouts import LINES, assert_nothing_is_left, commit, files, ignore, substitute, work
 from support.sandbox import write
 
 
+@pytest.mark.slow
 def test_undo_takes_out_edits_new_files_deletions_and_modes_and_the_users_edits_stay(repo):
     commit(repo, {"lines.txt": LINES})
     work(repo, a=f"{substitute(1, 'lane')}; mkdir new; touch new/file; rm sub/two.txt; chmod +x one.txt")
@@ -24,6 +27,7 @@ def test_undo_takes_out_edits_new_files_deletions_and_modes_and_the_users_edits_
     repo.refused("release", "w")
 
 
+@pytest.mark.slow
 def test_undo_takes_the_named_lane_or_else_all_that_landed(repo):
     work(repo, a="echo a > a.txt", b="echo b > b.txt", c="echo c > c.txt")
     repo.run("apply", "w")
@@ -35,6 +39,7 @@ def test_undo_takes_the_named_lane_or_else_all_that_landed(repo):
     assert files(repo.project) == START
 
 
+@pytest.mark.slow
 def test_the_best_of_three_is_found_by_applying_and_undoing_each(repo):
     work(repo, a="echo a > one.txt", b="echo b > one.txt", c="echo c > one.txt")
 
@@ -61,6 +66,7 @@ def test_undo_of_a_wave_passes_over_its_rivals_that_never_landed(repo):
     assert files(repo.project) == START
 
 
+@pytest.mark.slow
 def test_a_lane_that_was_undone_lands_again_when_it_is_named(repo):
     work(repo, a="touch new")
     repo.run("apply", "w")
@@ -93,6 +99,7 @@ def test_undo_does_not_delete_a_new_file_that_the_user_has_added_to(repo):
     assert files(repo.project)["new.txt"] == "lane\nuser\n"
 
 
+@pytest.mark.slow
 def test_undo_does_not_overwrite_an_ignored_file_that_took_a_deleted_ones_place(repo):
     work(repo, a="rm one.txt")
     repo.run("apply", "w")
@@ -104,6 +111,7 @@ def test_undo_does_not_overwrite_an_ignored_file_that_took_a_deleted_ones_place(
     assert files(repo.project)["one.txt"] == "mine\n"
 
 
+@pytest.mark.slow
 def test_undo_works_after_the_work_was_committed_and_runs_no_check(repo):
     runs = Tally(repo)
     work(repo, flags=checked(runs.command), a="touch new")
@@ -119,6 +127,7 @@ def test_undo_works_after_the_work_was_committed_and_runs_no_check(repo):
     assert runs.take() == []
 
 
+@pytest.mark.slow
 def test_an_undo_with_markers_is_reported_as_undone(repo):
     work(repo, a="echo lane > one.txt")
     repo.run("apply", "w")
@@ -129,6 +138,7 @@ def test_an_undo_with_markers_is_reported_as_undone(repo):
     assert lane == {"name": "a", "applied": False, "undone": True, "conflicts": ["one.txt"]}
 
 
+@pytest.mark.slow
 def test_what_the_merges_check_fixed_in_one_lanes_file_stays_when_another_lane_is_undone(repo):
     fixes_once_merged = "[ ! -e a.txt ] || [ ! -e b.txt ] || echo fixed > a.txt"
     work(repo, flags=checked(fixes_once_merged), a="echo a > a.txt", b="echo b > b.txt")

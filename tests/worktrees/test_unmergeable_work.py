@@ -30,6 +30,7 @@ def test_a_repository_that_a_lane_made_in_a_new_vendor_folder_is_delivered_or_na
     assert is_kept(repo, "precious")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "put_aside",
     [f"{GIT} stash -q", f"git checkout -qb side; {GIT} commit -qam Side; git checkout -q -"],
@@ -46,6 +47,7 @@ def test_work_that_a_lane_put_aside_is_kept_although_it_ran_gc(repo, put_aside):
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_a_lane_that_only_ran_gc_is_released(repo):
     repo.git("branch", "users-own")
     work(repo, a=f"touch new; git add new; {GIT} commit -qm New; git gc -q")
@@ -56,6 +58,7 @@ def test_a_lane_that_only_ran_gc_is_released(repo):
     assert repo.files() == []
 
 
+@pytest.mark.slow
 def test_a_lane_that_would_land_in_part_is_left_out_until_it_is_named(repo):
     nested = f"git init -q nested; cd nested; echo precious > file; git add .; {GIT} commit -qm Nested"
     work(repo, options={"code": None}, a=f"touch part; {nested}", b="touch whole")

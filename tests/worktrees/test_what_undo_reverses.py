@@ -17,6 +17,7 @@ def with_markers(repo):
     return repo
 
 
+@pytest.mark.slow
 def test_an_edit_that_an_earlier_lane_made_too_stays(repo):
     commit(repo, {"lines.txt": LINES})
     shared = substitute(1, "import")
@@ -28,6 +29,7 @@ def test_an_edit_that_an_earlier_lane_made_too_stays(repo):
     assert files(repo.project)["lines.txt"] == LINES.replace("1", "import").replace("5", "A")
 
 
+@pytest.mark.slow
 def test_an_edit_that_the_user_had_made_too_stays(repo):
     work(repo, a="echo fixed > one.txt; touch new")
     write(repo.project / "one.txt", "fixed\n")
@@ -38,6 +40,7 @@ def test_an_edit_that_the_user_had_made_too_stays(repo):
     assert files(repo.project) == START | {"one.txt": "fixed\n"}
 
 
+@pytest.mark.slow
 def test_both_parts_go_of_a_lane_that_was_applied_resumed_and_applied_again(repo):
     run_scripts(repo, a=rounds(repo, "touch first", "touch second"))
     repo.run("apply", "w")
@@ -50,6 +53,7 @@ def test_both_parts_go_of_a_lane_that_was_applied_resumed_and_applied_again(repo
     assert files(repo.project) == START
 
 
+@pytest.mark.slow
 def test_undo_takes_conflict_markers_out(with_markers):
     with_markers.run("apply", "w", "--undo")
 

@@ -25,6 +25,7 @@ def test_a_merge_driver_that_would_drop_a_lanes_edit_gives_a_conflict(repo):
     repo.refused("release", "w")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["ab", "ba"])
 def test_an_edit_follows_its_file_into_a_folder_that_another_lane_moved(repo, order):
     commit(repo, MODULE)
@@ -46,6 +47,7 @@ def test_a_file_added_to_a_folder_that_another_lane_moved_conflicts_as_in_git(re
     assert not (repo.project / "old").exists()
 
 
+@pytest.mark.slow
 def test_a_file_added_to_a_moved_folder_follows_it_if_git_is_set_to_do_that(repo):
     repo.git("config", "merge.directoryRenames", "true")
     commit(repo, MODULE)

@@ -64,6 +64,7 @@ def test_only_the_users_own_config_moves_the_worktrees(repo):
 # Ready
 
 
+@pytest.mark.slow
 def test_a_lane_starts_from_uncommitted_edits_in_the_callers_subfolder(repo):
     here = {"cwd": repo.project / "sub"}
     ignore(repo, "node_modules/", "*.db")
@@ -82,6 +83,7 @@ def test_a_lane_starts_from_uncommitted_edits_in_the_callers_subfolder(repo):
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_a_lane_that_waits_for_its_turn_still_starts_from_the_files_as_they_stood_at_dispatch(repo):
     gate = Gate(repo).shut()
     write(repo.project / "one.txt", "at dispatch\n")
@@ -106,6 +108,7 @@ def test_a_git_that_is_too_old_is_refused_at_dispatch_and_found_by_doctor(repo):
     assert "2.38" in repo.run("doctor", code=None).stdout
 
 
+@pytest.mark.slow
 def test_ignored_files_that_worktreeinclude_matches_are_copied_and_are_no_work(repo):
     ignore(repo, ".env*", "data/", "*.key")
     commit(repo, {".worktreeinclude": "# for lanes\n.env*\n!.env.prod\n/data/\nloose.txt\n"})
@@ -126,6 +129,7 @@ def test_ignored_files_that_worktreeinclude_matches_are_copied_and_are_no_work(r
     assert "lane b" in refusal and ".env" in refusal and "lane a" not in refusal
 
 
+@pytest.mark.slow
 def test_a_lane_gets_the_instructions_that_it_would_get_in_the_checkout_and_is_told_where_it_is(each_pi):
     box = each_pi
     box.project = box.project / "inner"
@@ -164,6 +168,7 @@ def test_the_projects_pi_setup_applies_tracked_or_not_and_pis_installs_are_no_wo
     real_repo.run("release", "w")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--skip-worktree", "--assume-unchanged"])
 def test_edits_that_git_was_told_to_overlook_reach_the_lane(repo, flag):
     repo.git("update-index", flag, "one.txt")
@@ -210,6 +215,7 @@ def sha256_repository(box, path):
         box.git(*words, cwd=path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [shallow_clone, partial_clone, linked_worktree, worktree_of_a_bare_repository, submodule, sha256_repository],
@@ -244,6 +250,7 @@ def test_lfs_files_reach_the_lane_and_come_back_as_their_content(repo):
     repo.run("release", "w")
 
 
+@pytest.mark.slow
 def test_dispatch_returns_and_status_answers_while_the_worktrees_are_made_side_by_side(repo):
     gate = slow_filter(repo, "smudge").shut()
     commit(repo, {"big.slow": "big\n"})
@@ -359,6 +366,7 @@ def test_a_lane_never_imports_the_users_code_through_an_npm_workspace(repo):
     repo.shell(test)
 
 
+@pytest.mark.slow
 def test_write_and_edit_cannot_reach_the_checkout_and_the_lane_is_given_its_own_path(each_pi):
     box, project = each_pi, each_pi.project
     box.git("init", "-q")
@@ -380,6 +388,7 @@ def test_write_and_edit_cannot_reach_the_checkout_and_the_lane_is_given_its_own_
     assert (box.root / "project-notes.txt").read_text() == "beside it"
 
 
+@pytest.mark.slow
 def test_a_lanes_stash_never_meets_the_users_or_another_lanes(repo):
     write(repo.project / "one.txt", "the user's\n")
     repo.git("stash")
@@ -400,6 +409,7 @@ def test_a_lanes_stash_never_meets_the_users_or_another_lanes(repo):
     assert patched(repo, name="clean") == [] and repo.git("stash", "list") == stashes
 
 
+@pytest.mark.slow
 def test_a_lanes_branches_tags_and_git_settings_stay_its_own(repo):
     before = repo.git("config", "--local", "--list")
     work(repo, a=f"git switch -c fix && git config user.name lane && touch x && git add x && {COMMIT} && git tag v1")
@@ -419,6 +429,7 @@ def test_git_variables_from_a_hook_do_not_aim_a_lane_at_the_users_checkout(repo)
 # Released
 
 
+@pytest.mark.slow
 def test_a_lane_that_deletes_its_git_folder_still_has_a_result(repo):
     work(repo, a="rm -rf .git; echo x > new")
     assert "--force" in repo.refused("release", "w") and repo.git("status", "--porcelain") == ""
@@ -443,6 +454,7 @@ def test_nested_repositories_and_files_in_a_submodules_folder_are_named_and_need
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_ignored_files_that_a_lane_made_are_named_and_kept_but_caches_and_dependencies_do_not_count(repo):
     ignore(repo, "*.csv", "__pycache__/", "node_modules/", ".venv/", ".pytest_cache/")
     folders = [f"p{number}/__pycache__" for number in range(10)] + ["node_modules/x", ".venv/lib", ".pytest_cache"]
@@ -455,6 +467,7 @@ def test_ignored_files_that_a_lane_made_are_named_and_kept_but_caches_and_depend
     assert_nothing_is_left(repo)
 
 
+@pytest.mark.slow
 def test_a_later_edit_in_the_folder_is_named_and_not_destroyed(repo):
     ignore(repo, "*.log")
     run_printed_apply(repo, work(repo, a="echo x > new").stdout)

@@ -1,5 +1,7 @@
 """Ignored files that a lane wrote on purpose, where one was already."""
 
+import pytest
+
 from support.changes import by_name, is_kept, said
 from support.checkouts import files, ignore
 from support.model import call, say
@@ -11,6 +13,7 @@ def run_writer(repo, path, *flags):
     return repo.run("dispatch", "w", f"a={script.brief}", "--tools", "write", "--worktree", *flags, "--wait", PATIENCE)
 
 
+@pytest.mark.slow
 def test_an_ignored_file_in_the_way_blocks_the_lane_and_no_resume_is_offered(repo):
     ignore(repo, ".env")
     secret = write(repo.project / ".env", "mine\n")
