@@ -2987,7 +2987,8 @@ def overview_lines(home: WorkDir, summaries: Sequence[Summary]) -> list[str]:
     attention = f"to attend to: {listing(pending, 5) or 'none'}"
     last = " · ".join([count(len(summaries), "wave"), tokens_text(statuses), cost_text(statuses), attention])
     if len(pending) < len(summaries):
-        last += f". To delete the rest: {home.command('release', '--all')}"
+        those = "the others" if pending else "them"
+        last += f". To delete {those}: {home.command('release', '--all')}"
     return [*aligned(list(map(summary_cells, summaries))), last]
 
 
@@ -8426,9 +8427,10 @@ def skip(status: Status) -> ApplyResult:
     if status.alive:
         return ApplyResult(status, Fate.SKIPPED, "left out: it is still running")
 
-    message = f"left out: it has not completed ({status.outcome})"
+    message = f"left out: it ended as {status.outcome}"
     if status.outcome is Outcome.CHECK_FAILED:
-        message += ". Unless you resume it, release will drop its work"
+        resume = status.wave.command("resume", status.lane.name, "--wait")
+        message = f"left out: it failed its check, so release will drop its work. To have it mend that: {resume}"
     return ApplyResult(status, Fate.SKIPPED, message)
 
 
@@ -8765,7 +8767,7 @@ class Examiner:
             warn(f"checking the merged files for {one_line(trial.item, 100)}")
         else:
             merged = listing([lane.status.lane.name for lane in lanes], 4)
-            warn(f"checking a copy of your files, with {merged} merged: {one_line(trial.check, 100)}")
+            warn(f"running `{one_line(trial.check, 100)}` on a copy of your files, merged with: {merged}")
 
     def examine(self, host: Candidate, tree: str) -> str | None:
         lane = host.status.lane
@@ -9237,7 +9239,7 @@ def release_lines(home: WorkDir, results: Sequence[Release], are_named: bool) ->
         for dropped in result.dropped:
             address = f"{result.wave}/{dropped.lane}"
             if dropped.was_delivered:
-                yield f"your checkout has the work of {address} in a later form. The original was {dropped.commit}"
+                yield f"{address} is in your checkout in a later form, so nothing is lost. It was {dropped.commit}"
             else:
                 yield f"dropped the work of {address}. Until git gc prunes it: git cherry-pick {dropped.commit}"
         if are_named and not result.reasons:
@@ -9768,7 +9770,7 @@ def run_apply(call: Call) -> Exit:
 
     The lanes' checks first run on the merged files, away from your checkout. A lane that conflicts,
     or makes a check fail, changes nothing; resume sends it back. Your index and HEAD stay as they are.
-    Lanes that have not completed are skipped. That alone makes the exit 1 only if no other lane is left.
+    Lanes that have not completed are skipped. That is no error, unless there is no other lane to apply.
     """
     args = call.args
     wave, names = named_lanes(call)

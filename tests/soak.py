@@ -349,7 +349,10 @@ def main():
         finally:
             box.close()
     failures = sum(totals[key] for key in totals if key.startswith(("wrong", "lost", "leftover")))
-    sys.exit(1 if failures or totals["lanes"] < args.lanes else 0)
+    if failures:
+        sys.exit(1)
+    if totals["lanes"] < args.lanes:
+        sys.exit(f"Time ran out before {args.lanes} lanes. Give more --minutes, or fewer --lanes.")
 
 
 if __name__ == "__main__":
