@@ -41,7 +41,7 @@ def lint_javascript():
 
 
 def install_pi():
-    """Install the newest pi before the workers could race to, and tell them its exact version."""
+    """Install the newest pi, and tell the workers its exact version."""
     version = toolchain.pi_version(toolchain.NEWEST_PI)
     os.environ["PMD_TEST_PI"] = version
     toolchain.pi(version)

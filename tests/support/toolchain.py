@@ -1,5 +1,6 @@
 """Installs what the tests need into .tools, which git ignores. Each step runs only once."""
 
+import fcntl
 import os
 import platform
 import shutil
@@ -33,14 +34,17 @@ def version_of(text):
 
 
 def once(folder, wanted, *commands):
-    """Fill a folder by running commands, unless it already holds what is wanted."""
+    """Fill a folder by running commands, unless it already holds what is wanted. Other workers wait meanwhile."""
     stamp = folder / ".installed"
-    if not stamp.exists() or stamp.read_text() != wanted:
-        print(f"Installing {wanted}", file=sys.stderr)
-        shutil.rmtree(folder, ignore_errors=True)
-        for argv in commands:
-            subprocess.run([*map(str, argv)], check=True, stdout=sys.stderr)
-        stamp.write_text(wanted)
+    folder.parent.mkdir(exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not stamp.exists() or stamp.read_text() != wanted:
+            print(f"Installing {wanted}", file=sys.stderr)
+            shutil.rmtree(folder, ignore_errors=True)
+            for argv in commands:
+                subprocess.run([*map(str, argv)], check=True, stdout=sys.stderr)
+            stamp.write_text(wanted)
     return folder
 
 
