@@ -36,7 +36,8 @@ class Landing:
         """Whether it was left out for something that the lane can mend. It cannot see an ignored file, for one."""
         report = self.report(lane)
         mendable = self.story.project.snapshot().keys() - self.mixed
-        if self.applied(lane) or not mendable.issuperset(report.get("blocked", [])):
+        blocked = self.before.keys() & report.get("blocked", [])  # any other came with a lane of the same call
+        if self.applied(lane) or not mendable.issuperset(blocked):
             return False
         return "conflicts" in report or "checkOutput" in report
 
