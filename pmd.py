@@ -105,7 +105,7 @@ if sys.version_info < (3, 9):  # noqa: UP036 - an older Python must get this far
 
 # Start-up is most of a call's time. Python 3.15 imports these at their first use, and rarer ones are imported where
 # they are needed.
-__lazy_modules__ = ["shutil", "subprocess"]
+__lazy_modules__ = ["select", "shlex", "shutil", "subprocess"]
 
 import argparse
 import fcntl
@@ -3518,10 +3518,10 @@ def machine_id() -> str:
 
 def sign(value: object) -> str:
     """Proof that this user, on this machine, chose a value."""
-    import hashlib
+    from _blake2 import blake2s  # hashlib has the same function, but first loads OpenSSL into every supervisor
 
     text = json.dumps(value, sort_keys=True)
-    return hashlib.blake2s(text.encode(), key=machine_key()[32:64].encode()).hexdigest()
+    return blake2s(text.encode(), key=machine_key()[32:64].encode()).hexdigest()
 
 
 def manifest_signature(manifest: Mapping[str, Any]) -> str:
@@ -3859,10 +3859,14 @@ def load_config(flags: Settings, faults: Faults) -> Config:
     return config._replace(worktree_dir=os.path.realpath(worktree_dir))
 
 
+def search_path() -> str:
+    return os.environ.get("PATH", os.defpath)
+
+
 def which(program: str) -> str | None:
     """The program that a shell would run. Nearly every call asks, and shutil takes 5 ms to import."""
     program = os.path.expanduser(program)
-    folders = [""] if "/" in program else os.get_exec_path()
+    folders = [""] if "/" in program else search_path().split(":")
     for folder in folders:
         path = os.path.join(folder, program)
         if os.path.isfile(path) and os.access(path, os.X_OK):
@@ -4205,7 +4209,7 @@ class PsRow(NamedTuple):
 def ps(column: str, *selection: str) -> list[PsRow]:
     """One column for each living process that is selected. There are no rows if ps cannot answer."""
     columns = [word for name in ("pid", "ppid", "stat", column) for word in ("-o", name + "=")]
-    pinned = {"PATH": os.pathsep.join(os.get_exec_path()), "TZ": "UTC0", "LC_ALL": "C"}
+    pinned = {"PATH": search_path(), "TZ": "UTC0", "LC_ALL": "C"}
     output = run(["ps", *selection, *columns], pinned, timeout=20).output.decode(errors="replace")
     rows = re.findall(r"^ *(\d+) +(\d+) +[^Z ]\S* +(.*?) *$", output, re.MULTILINE)
     return [PsRow(int(pid), int(parent), value) for pid, parent, value in rows]
@@ -4308,13 +4312,13 @@ def find_owner() -> Owner:
 
 def is_someone_elses(owner: Owner) -> bool:
     """Whether a wave's pi lives, and is neither the caller's nor one that the caller was forked from."""
-    import calendar
-
     lineage = session_lineage()
     if owner.session_id is None or owner.session_id in lineage:
         return False
     if lineage and owner.pid == find_owner().pid:  # the same pi, in a new session
         return False
+
+    import calendar
 
     started = start_time(owner.pid)
     return bool(started) and calendar.timegm(time.strptime(started, "%a %b %d %H:%M:%S %Y")) <= owner.started_at + 1
@@ -4852,7 +4856,7 @@ def commit_snapshot(git: Git, tree: str) -> str:
 RULE_FILES = ("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD")  # pi takes a folder's first
 
 # What a tool can make again, provided that git ignores it too.
-CACHES = re.compile(
+CACHES = (
     r"(^|/)(__pycache__|node_modules|\.?venv|Pods|[^/]*\.(egg-info|pyc|tsbuildinfo)|\.\w*cache|\.DS_Store"
     r"|\.(tox|nox|gradle|next|turbo|yarn|pnpm-store|hypothesis|coverage|terraform|pi/(npm|git|work)))(/|$)"
 )
@@ -4860,10 +4864,8 @@ CACHE_TAG = "CACHEDIR.TAG"
 ALTERNATES = "objects/info/alternates"  # in a .git: where else it finds objects
 
 # The settings that describe the user's repository itself, or that have been followed already.
-OWN_SETTINGS = re.compile(
-    r"core\.(bare|worktree|repositoryformatversion)$|(extensions|include|includeif)\.|lfs\.storage$"
-)
-PUSH_SETTINGS = re.compile(r"remote\..*\.pushurl$|url\..*\.pushinsteadof$")
+OWN_SETTINGS = r"core\.(bare|worktree|repositoryformatversion)$|(extensions|include|includeif)\.|lfs\.storage$"
+PUSH_SETTINGS = r"remote\..*\.pushurl$|url\..*\.pushinsteadof$"
 NO_PUSH = "/this copy holds the user's uncommitted work, so it cannot push"  # git quotes it, as a bad address
 
 
@@ -4881,7 +4883,7 @@ def config_text(settings: Iterable[tuple[str, str]]) -> str:
 
 
 def without_pushing(settings: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-    kept = [(key, value) for key, value in settings if not PUSH_SETTINGS.match(key)]
+    kept = [(key, value) for key, value in settings if not re.match(PUSH_SETTINGS, key)]
     remotes = [key.removesuffix(".url") for key, _ in settings if re.fullmatch(r"remote\..*\.url", key)]
     blocks = [(f"{remote}.pushurl", NO_PUSH) for remote in remotes]
     return [*kept, *blocks, (f"url.{NO_PUSH}: .pushinsteadof", "")]
@@ -4978,7 +4980,7 @@ class LaneRepository:
         for setting in self.users.config():
             if everywhere[setting]:
                 everywhere[setting] -= 1
-            elif not OWN_SETTINGS.match(setting[0]):
+            elif not re.match(OWN_SETTINGS, setting[0]):
                 settings.append(setting)
         if not may_push:
             settings = without_pushing(settings)
@@ -5091,7 +5093,7 @@ class Sorter:
 
     def is_cache(self, name: str) -> bool:
         """Whether an ignored file is one that a tool can make again."""
-        return bool(CACHES.search(name) or folder_among(name, self.caches) or folder_among(name, self.venvs))
+        return bool(re.search(CACHES, name) or folder_among(name, self.caches) or folder_among(name, self.venvs))
 
     def kind_of(self, name: str) -> Kind:
         path = f"{self.worktree.path}/{name}"
@@ -5488,7 +5490,7 @@ def lacking_ignored_files(repo: str, work_dir: str, is_prepared: bool) -> Iterat
 
     is_setup = re.compile(rf"(^|/)(\.pi/|({'|'.join(RULE_FILES)})$)").search
     ignored = [name for name in ignored if not is_setup(name) and not is_inside(f"{repo}/{name}", work_dir)]
-    ignored = [name for name in ignored if not (CACHES.search(name) and (is_prepared or "/" in name[:-1]))]
+    ignored = [name for name in ignored if not (re.search(CACHES, name) and (is_prepared or "/" in name[:-1]))]
     if ignored:
         names = sorted(ignored, key=lambda name: name[:-1].count("/"))
         remedy = "If lanes need them, list them in .worktreeinclude"
@@ -5615,7 +5617,7 @@ class GitHistory(NamedTuple):
     only_reset: bool = False  # the reflog does not say whether a reset changed the files
 
 
-MOVE = re.compile(r"checkout:|reset:|.*\(start\): checkout")  # in the reflog; the last is a rebase
+MOVE = r"checkout:|reset:|.*\(start\): checkout"  # in the reflog; the last is a rebase
 
 
 def read_arrivals(repository: LaneRepository, start: str) -> dict[str, str]:
@@ -5637,7 +5639,7 @@ def read_git_history(repository: LaneRepository, start: str) -> GitHistory:
         return GitHistory()
 
     arrivals = read_arrivals(repository, start)
-    moves = {commit: action for commit, action in arrivals.items() if MOVE.match(action)}
+    moves = {commit: action for commit, action in arrivals.items() if re.match(MOVE, action)}
 
     head = git.ask("rev-parse", "--quiet", "--verify", "HEAD")
     if head == start:

@@ -139,3 +139,17 @@ def test_a_source_that_has_gone_is_named_and_its_cache_is_not_run(box):
     shutil.rmtree(source.parent)
     done = box.run("--version", code=2)
     assert str(source) in done.stderr and "setup" in done.stderr and not done.stdout
+
+
+def test_a_plain_job_loads_none_of_the_modules_that_are_slow_to_import(box):
+    install(box)
+    stand_in.install(box)
+    version(box)
+    box.command = [PYTHON, "-IS", "-X", "importtime", *box.command]
+
+    job = [["dispatch", "w", "a=Go"], ["wait", "w"], ["collect", "w"], ["release", "w"]]
+    lines = [line for words in job for line in box.run(*words).stderr.splitlines()]
+
+    imported = {line.split()[-1] for line in lines}
+    assert "argparse" in imported
+    assert not imported & {"calendar", "hashlib", "inspect", "tempfile"}
