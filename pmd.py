@@ -8718,11 +8718,36 @@ def trial_of(candidate: Candidate) -> Trial | None:
 class Examiner:
     """Runs the checks of a call's lanes on merged trees, each at most once."""
 
+    MOST_ROUNDS = 3  # some checks never stop changing files, such as one that writes the time
+
     def __init__(self, ledger: Ledger, present: Sequence[Candidate]) -> None:
         self.ledger = ledger
         self.present = present  # lanes whose work the checkout has already; their checks must stay green
         self.failures: dict[tuple[Trial, str], str | None] = {}
         self.fixes: dict[str, dict[str, Difference]] = defaultdict(dict)  # by tree: what passing checks changed
+
+    def pass_checks(self, merged: Sequence[MergeStep]) -> Sequence[MergeStep] | ApplyResult:
+        """The steps with what passing checks have changed, or else the lane that is to blame for a failure.
+
+        What one check changes, the others have not seen. So they all run again on the changed files.
+        """
+        passed = merged
+        steps = merged
+        for _ in range(self.MOST_ROUNDS):
+            culprit = self.find_culprit(steps)
+            if culprit:
+                return self.mention_fixes(culprit, merged[-1].after, steps[-1].after)
+            passed = steps
+            steps = self.with_fixes(passed)
+        return passed
+
+    def mention_fixes(self, culprit: ApplyResult, merged: str, fixed: str) -> ApplyResult:
+        """Without this, the lane could not reproduce the failure."""
+        names = self.ledger.git.changes(merged, fixed)
+        if not names:
+            return culprit
+        remark = f"[that was after another lane's check had changed {listing(names)}]"
+        return culprit._replace(check_output=joined("\n", [(culprit.check_output or "").rstrip(), remark]))
 
     def find_culprit(self, steps: Sequence[MergeStep]) -> ApplyResult | None:
         """The first lane that turns a check red, unless all pass on the whole merge."""
@@ -8760,7 +8785,7 @@ class Examiner:
         if (trial, tree) not in self.failures:
             with_folders = [owner for owner in owners if Worktree(owner.status.lane).is_held()]
             self.announce(trial, lanes)
-            self.failures[trial, tree] = self.examine((with_folders or owners)[-1], tree)
+            self.failures[trial, tree] = self.examine(trial, (with_folders or owners)[-1], tree)
         return self.failures[trial, tree]
 
     @staticmethod
@@ -8771,7 +8796,7 @@ class Examiner:
             merged = listing([lane.status.lane.name for lane in lanes], 4)
             warn(f"running `{one_line(trial.check, 100)}` on a copy of your files, merged with: {merged}")
 
-    def examine(self, host: Candidate, tree: str) -> str | None:
+    def examine(self, trial: Trial, host: Candidate, tree: str) -> str | None:
         lane = host.status.lane
         borrow = can_lend(Worktree(lane), host.work)
         result = self.run(host, tree, borrow)
@@ -8791,7 +8816,9 @@ class Examiner:
 
         fixes = self.fixes_in(result, tree)
         self.fixes[tree] |= fixes
-        if not fixes:
+        if fixes:  # a check counts as passed on the files that it leaves
+            self.failures.setdefault((trial, self.ledger.git.with_files(tree, fixes)), None)
+        else:
             note(lane, green_trees=[*read_record(lane).green_trees[-9:], tree])
         return None
 
@@ -8904,6 +8931,14 @@ def result_of_step(step: MergeStep, ledger: Ledger, manner: Manner) -> ApplyResu
     return ApplyResult(status, Fate.PRESENT, "already in your checkout" + remark)
 
 
+def check_and_land(steps: Sequence[MergeStep], examiner: Examiner, manner: Manner, lock: int) -> ApplyResult | None:
+    """Land all of these steps, or give the lane that is to blame that none has landed."""
+    checked = examiner.pass_checks(steps) if manner.runs_checks else steps
+    if isinstance(checked, ApplyResult):
+        return checked
+    return land_or_blame(examiner.ledger, checked, manner, lock)
+
+
 def land_what_passes(
     candidates: Sequence[Candidate], examiner: Examiner, manner: Manner, lock: int
 ) -> list[ApplyResult]:
@@ -8912,9 +8947,7 @@ def land_what_passes(
     culprits: list[ApplyResult] = []
     while True:
         steps, refused = merge_in_order(candidates, ledger, manner)
-        culprit = examiner.find_culprit(steps) if manner.runs_checks else None
-        if steps and not culprit:
-            culprit = land_or_blame(ledger, examiner.with_fixes(steps), manner, lock)
+        culprit = check_and_land(steps, examiner, manner, lock) if steps else None
         if not culprit:
             return [*(result_of_step(step, ledger, manner) for step in steps), *refused, *culprits]
 

@@ -2,9 +2,16 @@
 
 import pytest
 
-from support.changes import START, applied, by_name, checked, rounds, run_scripts
+from support.changes import START, Tally, applied, by_name, checked, rounds, run_scripts
 from support.checkouts import commit, files, work
 from support.sandbox import PATIENCE, write
+
+
+def run_with_own_checks(repo, **lanes):
+    """Run lanes, each given as its script and its check."""
+    entries = [{"name": name, "brief": script.brief, "check": check} for name, (script, check) in lanes.items()]
+    spec = write(repo.root / "spec.json", {"wave": "w", "lanes": entries})
+    repo.run("dispatch", "--spec", spec, "--tools", "bash", "--worktree", "--wait", PATIENCE)
 
 
 @pytest.fixture
@@ -12,12 +19,7 @@ def half_applied(repo):
     """Lane a has landed. Lane b passes its own check, and was left out for turning that of a red."""
     copies = rounds(repo, "cp one.txt copy.txt")
     rewrites = rounds(repo, "echo other > one.txt", "true")
-    lanes = [
-        {"name": "a", "brief": copies.brief, "check": "cmp copy.txt one.txt"},
-        {"name": "b", "brief": rewrites.brief, "check": "true"},
-    ]
-    spec = write(repo.root / "spec.json", {"wave": "w", "lanes": lanes})
-    repo.run("dispatch", "--spec", spec, "--tools", "bash", "--worktree", "--wait", PATIENCE)
+    run_with_own_checks(repo, a=(copies, "cmp copy.txt one.txt"), b=(rewrites, "true"))
     assert applied(repo, "w", code=1) == {"a": True, "b": False}
     return repo
 
@@ -46,6 +48,59 @@ def test_what_lands_is_what_a_check_that_fixes_files_made_of_the_merge(repo):
     repo.run("apply", "w")
 
     assert files(repo.project)["index.txt"] == "lane\ntwo.txt\nuser\n"
+
+
+def test_what_one_check_changes_in_the_merge_must_pass_the_others(repo):
+    twins = (rounds(repo, "echo text | tee left right"), "cmp left right")
+    formats_one = (rounds(repo, "touch other"), "test ! -f left || echo TEXT > left")
+    run_with_own_checks(repo, a=twins, b=formats_one)
+
+    answer = repo.json("apply", "w", code=1)
+
+    assert by_name(answer, "applied") == {"a": False, "b": True}
+    assert "another lane's check had changed left" in by_name(answer, "checkOutput")["a"]
+    assert files(repo.project) == START | {"other": ""}
+
+
+@pytest.mark.slow
+def test_two_checks_that_fix_the_same_file_both_have_their_way(repo):
+    def ensures(word):
+        return f"test ! -f other -o ! -f list || grep -q {word} list || echo {word} >> list"
+
+    run_with_own_checks(
+        repo, a=(rounds(repo, "touch list"), ensures("x")), b=(rounds(repo, "touch other"), ensures("y"))
+    )
+
+    repo.run("apply", "w")
+
+    assert sorted(files(repo.project)["list"].split()) == ["x", "y"]
+
+
+@pytest.mark.slow
+def test_checks_that_change_files_each_time_come_to_an_end_on_files_that_all_have_passed(repo):
+    seen = Tally(repo, note="$(cat left right | wc -l)")
+    left = (rounds(repo, "touch left"), f"{seen.command}; echo again >> left")
+    right = (rounds(repo, "touch right"), f"{seen.command}; echo again >> right")
+    run_with_own_checks(repo, a=left, b=right)
+    seen.take()
+
+    repo.run("apply", "w")
+
+    landed = (files(repo.project)["left"] + files(repo.project)["right"]).count("\n")
+    assert [int(lines) for lines in seen.take()[-2:]] == [landed, landed]
+
+
+@pytest.mark.slow
+def test_a_lone_check_does_not_run_again_on_what_it_has_changed(repo):
+    runs = Tally(repo)
+    work(repo, flags=checked(f"{runs.command}; echo again >> new"), a="touch new")
+    write(repo.project / "users", "")
+    runs.take()
+
+    repo.run("apply", "w")
+
+    assert runs.take() == ["ran"]
+    assert files(repo.project)["new"] == "again\nagain\n"
 
 
 @pytest.mark.slow
