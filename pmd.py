@@ -8198,6 +8198,11 @@ def fingerprint(path: str) -> Fingerprint | None:
     return [stat.st_ino, stat.st_size, stat.st_mtime_ns]
 
 
+def force_to_disk(path: str) -> None:
+    with open(path, "rb", opener=open_own) as file:
+        os.fsync(file)
+
+
 def same_content(first: str, second: str) -> bool:
     import filecmp
 
@@ -8247,6 +8252,7 @@ class Stage:
             before = {name: self.inspect(name, changes[name], merged) for name in names if not changes[name].is_added}
             entries = [json.dumps({"name": name, "landed": fingerprint(self.new(name))}) + "\n" for name in names]
             create(self.journal, [entry.encode() for entry in entries])
+            self.prepare_for_power_cut(ours, before)
 
             for name in names:
                 self.swap_file(name, changes[name])
@@ -8258,6 +8264,17 @@ class Stage:
         for name in names:
             if changes[name].is_deleted:
                 self.prune(name)
+
+    def prepare_for_power_cut(self, ours: str, replaced: Iterable[str]) -> None:
+        """Renames can reach the disk before contents do. Only uncommitted work has no other copy, so only it waits."""
+        force_to_disk(self.journal)
+
+        head = self.git.ask("rev-parse", "--quiet", "--verify", "HEAD^{tree}") or self.git.run("mktree")
+        uncommitted = self.git.changes(head, ours)
+        for name in replaced:
+            path = self.new(name)
+            if name in uncommitted and os.path.isfile(path) and not os.path.islink(path):
+                force_to_disk(path)
 
     def write_out(self, tree: str, side: str, names: Sequence[str]) -> None:
         """Write files into the stage, as git would check them out."""
@@ -8698,6 +8715,21 @@ def run_trial(candidate: Candidate, ours: str, tree: str, borrow: bool, caller: 
         return result._replace(after=worktree.tracked_tree(result.before))
 
 
+def with_remark(output: str, remark: str) -> str:
+    return f"{output.rstrip()}\n[{remark}]".lstrip("\n")
+
+
+def explained_output(lane: Lane, result: TrialResult, in_new_folder: bool) -> str:
+    """The output of a trial that failed, with any cause that it does not show."""
+    if result.stop == Stop.DEADLINE:
+        return with_remark(result.output, f"ended by the deadline of {lane.deadline_sec} s")
+    if result.stop == Stop.PREPARE:
+        return with_remark(result.output, f"that was --prepare: {lane.prepare}")
+    if in_new_folder and not lane.prepare:
+        return with_remark(result.output, "that ran in a new copy, where only --prepare could install dependencies")
+    return result.output
+
+
 class Trial(NamedTuple):
     """What makes two lanes' checks the same."""
 
@@ -8746,8 +8778,8 @@ class Examiner:
         names = self.ledger.git.changes(merged, fixed)
         if not names:
             return culprit
-        remark = f"[that was after another lane's check had changed {listing(names)}]"
-        return culprit._replace(check_output=joined("\n", [(culprit.check_output or "").rstrip(), remark]))
+        remark = f"that was after another lane's check had changed {listing(names)}"
+        return culprit._replace(check_output=with_remark(culprit.check_output or "", remark))
 
     def find_culprit(self, steps: Sequence[MergeStep]) -> ApplyResult | None:
         """The first lane that turns a check red, unless all pass on the whole merge."""
@@ -8807,12 +8839,8 @@ class Examiner:
 
         if result.stop == Stop.KILLED:
             raise Refusal("its check was interrupted; apply again")
-        if result.stop == Stop.DEADLINE:
-            return f"{result.output.rstrip()}\n[ended by the deadline of {lane.deadline_sec} s]"
-        if result.stop == Stop.PREPARE:
-            return f"{result.output.rstrip()}\n[that was --prepare: {lane.prepare}]"
         if result.stop:
-            return result.output
+            return explained_output(lane, result, in_new_folder=not borrow)
 
         fixes = self.fixes_in(result, tree)
         self.fixes[tree] |= fixes

@@ -121,3 +121,15 @@ def test_check_none_lifts_a_check_that_failed(repo):
 
     assert by_name(answer, "outcome") == {"a": "completed"}
     assert applied(repo, "w") == {"a": True}
+
+
+@pytest.mark.slow
+def test_a_check_that_fails_in_a_new_copy_says_that_it_had_no_dependencies(repo):
+    commit(repo, {".gitignore": "node_modules/\n"})
+    flags = [*checked("ls node_modules/dep"), "--keep-background"]  # a server may use the lane's own folder
+    work(repo, flags=flags, a="mkdir node_modules; touch node_modules/dep new")
+    write(repo.project / "users", "")
+
+    answer = repo.json("apply", "w", code=1)
+
+    assert "only --prepare could install dependencies" in by_name(answer, "checkOutput")["a"]

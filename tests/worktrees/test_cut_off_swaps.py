@@ -2,6 +2,7 @@
 
 from support.changes import START, applied, wave_names
 from support.checkouts import assert_nothing_is_left, files, lanes, work
+from support.sandbox import write
 
 DIE_AT_THE_SECOND_FILE = """
 import os, signal
@@ -15,6 +16,25 @@ def rename(source, target):
     real_rename(source, target)
 
 os.rename = rename
+"""
+
+LOG_DISK_CALLS = """
+import os
+real_fsync, real_rename = os.fsync, os.rename
+
+def log(verb, path):
+    with open(os.path.expanduser("~/disk.log"), "a") as file:
+        print(verb, os.path.basename(path), file=file)
+
+def fsync(file):
+    log("fsync", file.name)
+    real_fsync(file)
+
+def rename(source, target):
+    log("rename", source)
+    real_rename(source, target)
+
+os.fsync, os.rename = fsync, rename
 """
 
 
@@ -40,3 +60,15 @@ def test_release_and_dispatch_refuse_until_apply_has_run_again(repo):
     work(repo, "next", a="true")
     repo.run("release", "--all")
     assert_nothing_is_left(repo)
+
+
+def test_the_journal_and_what_replaces_uncommitted_work_are_on_disk_before_any_file_moves(repo):
+    write(repo.project / "one.txt", "uncommitted\n")
+    work(repo, a="echo lane | tee -a one.txt sub/two.txt")
+    repo.patch_pmd(LOG_DISK_CALLS)
+
+    repo.run("apply", "w")
+
+    calls = (repo.root / "disk.log").read_text().splitlines()
+    assert calls[:3] == ["fsync pmd-journal", "fsync one.txt", "rename one.txt"]
+    assert files(repo.project)["one.txt"] == "uncommitted\nlane\n"
