@@ -5044,6 +5044,7 @@ class Inventory(NamedTuple):
     made: dict[str, str]  # by --prepare or --check. One that the lane then changes becomes its work.
     private: dict[str, str]  # copied, or made by those and ignored. These never become its work.
     strays: list[str]  # the lane's own, which no result can hold
+    from_checks: list[str]  # those of `made` that a check made. A merge must pass without them.
 
 
 class Kind(Enum):
@@ -5193,7 +5194,12 @@ class Worktree:
 
     def read_inventory(self) -> Inventory:
         stored = parse_line(read_own(self.inventory_file))
-        return Inventory(stored.get("made", {}), stored.get("private", {}), stored.get("strays", []))
+        return Inventory(
+            made=stored.get("made", {}),
+            private=stored.get("private", {}),
+            strays=stored.get("strays", []),
+            from_checks=stored.get("from_checks", []),
+        )
 
     def write_inventory(self, inventory: Inventory) -> None:
         replace(self.inventory_file, json.dumps(inventory._asdict()))
@@ -5307,11 +5313,11 @@ class Worktree:
         self.git.run("read-tree", "--reset", seen)
         return self.record_tree(seen, self.git.read_index(), [])[0]
 
-    def record_byproducts(self, seen: str, copied: Collection[str] = ()) -> str:
+    def record_byproducts(self, seen: str, copied: Collection[str] = (), after_check: bool = False) -> str:
         """Enter each new file as nobody's work, and give a tree of the tracked ones as they stand."""
         index, sorter, names = self.sort_others(seen, ())
         earlier = sorter.inventory
-        inventory = Inventory({}, {}, earlier.strays)
+        inventory = Inventory({}, {}, earlier.strays, [])
 
         for name in names:
             path = f"{self.path}/{name}"
@@ -5324,6 +5330,10 @@ class Worktree:
             else:
                 inventory.private[name] = "" if sorter.is_cache(name) else stamp(path, by_content=False)
 
+        from_checks = inventory.made.keys() & earlier.from_checks
+        if after_check:
+            from_checks |= inventory.made.keys() - earlier.made.keys()
+        inventory.from_checks.extend(name for name in from_checks if not sorter.is_cache(name))
         self.write_inventory(inventory)
         return self.record_tree(seen, index, [])[0]
 
@@ -5414,6 +5424,10 @@ class Worktree:
         for name in inventory.strays:
             if name not in inventory.private:
                 move(f"{self.path}/{name}".rstrip("/"), self.stray_aside(name))
+        for name in inventory.from_checks:
+            path = f"{self.path}/{name}"
+            if is_file(path) and stamp(path, by_content=True) == inventory.made[name]:
+                remove(path)
         self.bring(seen, tree)
         self.attach(ours, ours)
 
@@ -5423,7 +5437,7 @@ class Worktree:
     def take_back(self, seen: str) -> None:
         if not os.path.isdir(self.own_git_aside):
             return
-        lent = self.record_byproducts(self.git.run("write-tree"))
+        lent = self.record_byproducts(self.git.run("write-tree"), after_check=True)
         self.bring(lent, seen)
         for name in self.read_inventory().strays:
             if os.path.lexists(self.stray_aside(name)):
@@ -5765,16 +5779,18 @@ def seal_after_pi(worktree: Worktree, work: Work, record: Record) -> Json:
 
 
 def seal_after_command(worktree: Worktree, work: Work, record: Record) -> Json:
-    """Account for what --prepare or --check did. Only the edits of a check that passed go into the result."""
+    """Account for what --prepare or --check did. Edits to tracked files go into the result if a check has passed."""
     assert work.seen
     git = Git.of(worktree.repo)
-    seen = worktree.record_byproducts(work.seen)
+    had_extra_files = bool(record.strays or worktree.read_inventory().from_checks)
+    seen = worktree.record_byproducts(work.seen, after_check=record.step_to_seal is Step.CHECK)
     changed = list(git.changes(work.seen, seen))
 
     if record.step_to_seal is Step.CHECK and record.checked:
         tree = git.take(work.tree, seen, changed)
         save_work(worktree.lane, work, tree, seen)
-        green_trees = [] if record.strays else [tree]  # it may have passed only thanks to what will not land
+        # It may have passed only thanks to what will not land. Nor has it seen what was changed meanwhile.
+        green_trees = [] if had_extra_files or changed else [tree]
         return {"green_trees": green_trees, "prepared": [name for name in record.prepared if name not in changed]}
 
     if record.step_to_seal is Step.CHECK:
@@ -6137,7 +6153,7 @@ def upgrade_folder(wave: Wave, worktree: Worktree, facts: Json) -> None:
     since = number_at(facts, "unsealedSince") or number_at(facts, "endedAt") or NEVER
     with worktree.locked():
         worktree.git.run("read-tree", "--reset", facts["seen"])
-        inventory = Inventory({}, {}, [])
+        inventory = Inventory({}, {}, [], [])
         for name in worktree.others():
             path = f"{worktree.path}/{name}"
             if os.lstat(path).st_ctime < since and not name.startswith(tuple(made)):
@@ -8739,16 +8755,31 @@ class Trial(NamedTuple):
     item: str | None
 
 
+@cache
+def may_read_item(commands: str, folder: str, repo: str) -> bool:
+    """Whether PMD_ITEM is in these commands, in a script that they name, or in any file of the checkout."""
+    if "PMD_ITEM" in commands:
+        return True
+
+    for word in re.findall(r"[\w./~@+-]+", commands):
+        path = os.path.join(folder, os.path.expanduser(word))
+        script = path if os.path.isfile(path) else which(word)
+        with suppress(OSError):
+            if script and b"PMD_ITEM" in next(read_blocks(os.path.realpath(script)), b""):
+                return True
+    return bool(Git.of(repo).ask("grep", "--untracked", "-IlF", "PMD_ITEM"))
+
+
 def trial_of(candidate: Candidate) -> Trial | None:
     lane = candidate.status.lane
     if not lane.check:
         return None
-    names_item = "PMD_ITEM" in f"{lane.check} {lane.prepare}"
-    return Trial(lane.check, lane.prepare, lane.origin, lane.item if names_item else None)
+    is_own = lane.item and may_read_item(f"{lane.check} {lane.prepare}", lane.origin, Worktree(lane).repo)
+    return Trial(lane.check, lane.prepare, lane.origin, lane.item if is_own else None)
 
 
 class Examiner:
-    """Runs the checks of a call's lanes on merged trees, each at most once."""
+    """Runs the checks of a call's lanes on merged trees. No check runs twice on the same tree."""
 
     MOST_ROUNDS = 3  # some checks never stop changing files, such as one that writes the time
 
@@ -8761,7 +8792,7 @@ class Examiner:
     def pass_checks(self, merged: Sequence[MergeStep]) -> Sequence[MergeStep] | ApplyResult:
         """The steps with what passing checks have changed, or else the lane that is to blame for a failure.
 
-        What one check changes, the others have not seen. So they all run again on the changed files.
+        No check has seen what a check has changed. So they all run again on the changed files.
         """
         passed = merged
         steps = merged
@@ -8778,7 +8809,7 @@ class Examiner:
         names = self.ledger.git.changes(merged, fixed)
         if not names:
             return culprit
-        remark = f"that was after another lane's check had changed {listing(names)}"
+        remark = f"that was after a passing check had changed {listing(names)}"
         return culprit._replace(check_output=with_remark(culprit.check_output or "", remark))
 
     def find_culprit(self, steps: Sequence[MergeStep]) -> ApplyResult | None:
@@ -8817,7 +8848,7 @@ class Examiner:
         if (trial, tree) not in self.failures:
             with_folders = [owner for owner in owners if Worktree(owner.status.lane).is_held()]
             self.announce(trial, lanes)
-            self.failures[trial, tree] = self.examine(trial, (with_folders or owners)[-1], tree)
+            self.failures[trial, tree] = self.examine((with_folders or owners)[-1], tree)
         return self.failures[trial, tree]
 
     @staticmethod
@@ -8828,7 +8859,7 @@ class Examiner:
             merged = listing([lane.status.lane.name for lane in lanes], 4)
             warn(f"running `{one_line(trial.check, 100)}` on a copy of your files, merged with: {merged}")
 
-    def examine(self, trial: Trial, host: Candidate, tree: str) -> str | None:
+    def examine(self, host: Candidate, tree: str) -> str | None:
         lane = host.status.lane
         borrow = can_lend(Worktree(lane), host.work)
         result = self.run(host, tree, borrow)
@@ -8844,9 +8875,7 @@ class Examiner:
 
         fixes = self.fixes_in(result, tree)
         self.fixes[tree] |= fixes
-        if fixes:  # a check counts as passed on the files that it leaves
-            self.failures.setdefault((trial, self.ledger.git.with_files(tree, fixes)), None)
-        else:
+        if not fixes:
             note(lane, green_trees=[*read_record(lane).green_trees[-9:], tree])
         return None
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.changes import START, Tally, applied, by_name, checked, rounds, run_scripts
+from support.changes import START, Tally, applied, by_name, checked, rounds, run_each, run_scripts
 from support.checkouts import commit, files, work
 from support.sandbox import PATIENCE, write
 
@@ -58,7 +58,7 @@ def test_what_one_check_changes_in_the_merge_must_pass_the_others(repo):
     answer = repo.json("apply", "w", code=1)
 
     assert by_name(answer, "applied") == {"a": False, "b": True}
-    assert "another lane's check had changed left" in by_name(answer, "checkOutput")["a"]
+    assert "a passing check had changed left" in by_name(answer, "checkOutput")["a"]
     assert files(repo.project) == START | {"other": ""}
 
 
@@ -90,17 +90,66 @@ def test_checks_that_change_files_each_time_come_to_an_end_on_files_that_all_hav
     assert [int(lines) for lines in seen.take()[-2:]] == [landed, landed]
 
 
+# Each lane completes, with a result on which its check would fail in the user's checkout.
+PASSED_ON_OTHER_FILES = {
+    "its background job writes during the check": (
+        "touch new; (until [ -e ~/checking ]; do sleep 0.05; done; echo broken > one.txt) > /dev/null 2>&1 &",
+        "grep -q one one.txt || exit; touch ~/checking; until grep -q broken one.txt; do sleep 0.05; done",
+    ),
+    "the check ends with a formatter that breaks it": ("touch new", "grep -q one one.txt && echo broken > one.txt"),
+    "the check moves code to a file that does not land": (
+        "echo true > code.sh",
+        "sh code.sh || exit; grep -q moved code.sh || { mv code.sh moved.sh; echo 'sh moved.sh' > code.sh; }",
+    ),
+}
+
+
 @pytest.mark.slow
-def test_a_lone_check_does_not_run_again_on_what_it_has_changed(repo):
-    runs = Tally(repo)
-    work(repo, flags=checked(f"{runs.command}; echo again >> new"), a="touch new")
+@pytest.mark.parametrize("case", PASSED_ON_OTHER_FILES)
+def test_files_that_changed_during_a_check_do_not_count_as_having_passed_it(repo, case):
+    command, check = PASSED_ON_OTHER_FILES[case]
+    work(repo, flags=checked(check), a=command)
+
+    assert applied(repo, "w", code=1) == {"a": False}
+
+    assert files(repo.project) == START
+
+
+def test_a_check_that_passes_only_thanks_to_a_file_from_its_first_run_lands_nothing(repo):
+    check = "test -f baseline || { touch baseline; false; }"
+    run_scripts(repo, "--check", check, code=1, a=rounds(repo, "touch new"))
+    repo.run("check", "w")
+
+    assert applied(repo, "w", code=1) == {"a": False}
+
+    assert files(repo.project) == START
+
+
+@pytest.mark.slow
+def test_what_prepare_made_is_still_there_for_the_check_of_a_merge(repo):
+    once = f"test -f {repo.root}/built || touch {repo.root}/built generated"
+    work(repo, flags=[*checked("ls generated && touch report"), "--prepare", once], a="touch new")
     write(repo.project / "users", "")
+
+    assert applied(repo, "w") == {"a": True}
+
+    repo.run("release", "w")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["sh checks/outer.sh", "sh ~/inner.sh", "inner"])
+def test_a_check_whose_script_reads_the_item_runs_for_each_item(repo, command):
+    runs = Tally(repo, note="$PMD_ITEM")
+    if "outer" in command:
+        commit(repo, {"checks/outer.sh": "sh checks/inner.sh", "checks/inner.sh": runs.command})
+    write(repo.root / "inner.sh", runs.command)
+    repo.program("inner", runs.command)
+    run_each(repo, 'touch "$PMD_ITEM"', ["x", "y"], "--check", command)
     runs.take()
 
     repo.run("apply", "w")
 
-    assert runs.take() == ["ran"]
-    assert files(repo.project)["new"] == "again\nagain\n"
+    assert sorted(runs.take()) == ["x", "y"]
 
 
 @pytest.mark.slow
