@@ -427,6 +427,7 @@ class Record(NamedTuple):
     carries_work: bool = False  # of its source
     changed_under_it: Sequence[str] = ()  # since its source ended
     conflicts: Sequence[str] = ()  # files that pmd left with conflict markers
+    unresolved: Sequence[str] = ()  # those of them that still have markers in the result
     step_to_seal: Step | None = None  # the step that may have written there since the last seal
     prepared: Sequence[str] = ()  # tracked files that only --prepare changed
     prepare_failure: str = ""  # the end of its output, where the lane goes on all the same
@@ -1859,7 +1860,7 @@ RECORD_RULES = {
     **dict.fromkeys(("step_at", "started_at", "ended_at"), MOMENT),
     **dict.fromkeys(("lstart", "fault", "output", "prepare_failure", "check_signature"), STRING),
     **dict.fromkeys(("rejection_detail", "rejected_on", "successor_id"), STRING),
-    **dict.fromkeys(("changed_under_it", "conflicts", "prepared", "strays", "green_trees"), NAMES),
+    **dict.fromkeys(("changed_under_it", "conflicts", "unresolved", "prepared", "strays", "green_trees"), NAMES),
     **dict.fromkeys(("checked", "orphaned", "carries_work", "moved", "partial"), SWITCH),
     **dict.fromkeys(("rechecked", "passed_over", "undone", "continued"), SWITCH),
 }
@@ -2476,6 +2477,11 @@ class Status(NamedTuple):
         return self.outcome is not Outcome.COMPLETED
 
     @property
+    def only_left_conflicts(self) -> bool:
+        """Whether it would have completed, but for conflicts that it has not resolved."""
+        return self.outcome is Outcome.INCOMPLETE and self.progress.answered
+
+    @property
     def needs_resume(self) -> bool:
         """Whether it has ended with more to do, which is what `resume` is for."""
         return not self.alive and (self.suspect or bool(self.record.rejection))
@@ -2512,11 +2518,13 @@ def judge_answer(status: Status) -> Verdict | None:
     if record.step_to_seal and record.step:  # format 1 has no steps, and is sealed when it is first read
         error = f"its work is not committed yet: {record.fault or 'collect does that'}"
         return Verdict(State.FAILED, Outcome.PROCESS_ERROR, error, Cause.CRASHED)
-    if record.stop and record.stop.is_failed_command:
+
+    has_failed_command = record.stop and record.stop.is_failed_command
+    if has_failed_command or (status.lane.check and not record.checked):
         return None
-    if record.checked or not status.lane.check:
-        return Verdict(State.SETTLED, Outcome.COMPLETED)
-    return None
+    if record.unresolved:
+        return Verdict(State.SETTLED, Outcome.INCOMPLETE, f"it left conflicts in {listing(record.unresolved)}")
+    return Verdict(State.SETTLED, Outcome.COMPLETED)
 
 
 def judge_stop(status: Status) -> Verdict | None:
@@ -5812,11 +5820,13 @@ def seal(lane: Lane) -> None:
     with worktree.locked():
         record = read_record(lane)
         work = read_work(lane)
-        facts = {}
+        facts: Json = {}
         if record.step_to_seal and work.seen:
             worktree.take_back(work.seen)
             how = seal_after_pi if record.step_to_seal is Step.PI else seal_after_command
             facts = how(worktree, work, record)
+        if conflicts := facts.get("conflicts", record.conflicts):
+            facts["unresolved"] = unresolved(Git.of(worktree.repo), read_work(lane).tree, conflicts)
         must_note(lane, step_to_seal=None, unsealed_since=0, **facts)
 
 
@@ -7979,15 +7989,13 @@ def write_patch(lane: Lane, git: Git, base: str, tree: str) -> list[str]:
     return large
 
 
-def change_notes(record: Record, large: Sequence[str], conflicts: Sequence[str], carries: bool) -> Iterator[str]:
+def change_notes(record: Record, large: Sequence[str], carries: bool) -> Iterator[str]:
     if record.strays:
         yield f"will not be merged: {listing(record.strays)}"
     if record.moved:
         yield "it moved to another commit; only its own work is in the result"
     if record.prepared:
         yield f"changed only by --prepare, so not in the result: {listing(record.prepared)}"
-    if conflicts:
-        yield f"has unresolved conflicts in {listing(conflicts)}"
     if carries:
         yield "it includes the work of the lane that it continues"
     if large:
@@ -8015,7 +8023,6 @@ def collect_change(wave: Wave, lane: Lane, ledgers: Ledgers) -> Change:
     lines = re.findall(r"(?m)^(\d+)\t(\d+)\t", git.run(*stat, "--numstat")) if files else []
     diffstat = git.run(*stat, "--stat=80", "--stat-count=20") if files else ""
 
-    conflicts = unresolved(git, work.tree, record.conflicts)
     carries = bool(work.carried) and base == start == work.bare
     worktree = Worktree(lane)
     return Change(
@@ -8027,7 +8034,7 @@ def collect_change(wave: Wave, lane: Lane, ledgers: Ledgers) -> Change:
         diffstat=diffstat,
         delivered=delivered,
         worktree=worktree.path if worktree.is_held() else None,
-        notes=list(change_notes(record, large, conflicts, carries)),
+        notes=list(change_notes(record, large, carries)),
     )
 
 
@@ -8507,7 +8514,7 @@ def is_present(candidate: Candidate, ledger: Ledger, manner: Manner) -> bool:
 
 def choose(status: Status, ledger: Ledger, manner: Manner) -> Candidate | ApplyResult:
     """A lane that is to be merged, or else why it is not."""
-    is_unwanted = status.suspect and not manner.are_named
+    is_unwanted = status.suspect and not status.only_left_conflicts and not manner.are_named
     if status.alive or (is_unwanted and not status.record.successor):
         return skip(status)
 

@@ -1,5 +1,7 @@
 """`resume` sends a conflict or a red merge back to its lane, on the checkout as it now stands."""
 
+from pathlib import Path
+
 import pytest
 
 from support.changes import START, applied, by_name, rounds, run_scripts
@@ -70,8 +72,26 @@ def test_markers_that_a_lane_leaves_unresolved_do_not_land_as_a_success(repo):
     run_scripts(repo, a=rounds(repo, "echo lane > one.txt", "true"))
     write(repo.project / "one.txt", "user\n")
     repo.run("apply", "w", code=1)
-    repo.run("resume", "w", "a", "--wait", code=None)
 
-    repo.run("apply", "w", code=1)
+    report = repo.run("resume", "w", "a", "--wait", code=1).stdout
 
+    assert "incomplete" in report and "conflicts in one.txt" in report
+    assert "Resume:" in report and "Apply:" not in report
+    assert by_name(repo.json("apply", "w", code=1), "conflicts") == {"a": ["one.txt"]}
     assert files(repo.project) == START | {"one.txt": "user\n"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("remedy", ["resume", "check"])
+def test_a_lane_that_left_markers_completes_once_they_are_resolved(repo, remedy):
+    run_scripts(repo, a=rounds(repo, "echo lane > one.txt", "true", "echo both > one.txt"))
+    write(repo.project / "one.txt", "user\n")
+    repo.run("apply", "w", code=1)
+    [lane] = repo.json("resume", "w", "--wait", code=1)["lanes"]
+    if remedy == "check":
+        write(Path(lane["worktree"]) / "one.txt", "both\n")
+
+    repo.run(remedy, "w", "--wait")
+
+    repo.run("apply", "w")
+    assert files(repo.project) == START | {"one.txt": "both\n"}

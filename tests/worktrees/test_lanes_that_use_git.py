@@ -45,7 +45,7 @@ def test_a_reset_that_may_have_moved_the_files_gives_a_conflict_that_resume_mend
     write(repo.project / "one.txt", "draft\n")
     seen = repo.root / "seen.txt"
     resets = "git reset -q HEAD~; echo finished > one.txt"
-    run_scripts(repo, a=rounds(repo, resets, f"cp one.txt {seen}; echo finished > one.txt"))
+    run_scripts(repo, a=rounds(repo, resets, f"cp one.txt {seen}; echo finished > one.txt"), code=1)
 
     assert applied(repo, "w", code=1) == {"a": False}
     assert files(repo.project) == START | {"one.txt": "draft\n"}
