@@ -3121,10 +3121,12 @@ def quotes(result: Collected, wide: bool) -> Iterator[str | Quote]:
     status = result.status
     log = status.wave.command("log", status.lane.name)
     source = status.wave.home.nearby(result.artifact) if result.artifact else log
-    if status.outcome is Outcome.CHECK_FAILED:
+    if status.outcome is Outcome.CHECK_FAILED and status.record.output.strip():
         yield Quote(last_lines(status.record.output), source)
     elif result.text is None:
         return
+    elif status.outcome is Outcome.CHECK_FAILED:
+        yield from ("The check printed nothing. The lane had answered:", Quote(status.progress.answer, source))
     elif wide and status.suspect:
         yield Quote(status.progress.text or "".join(status.progress.fragments), source)
     else:
@@ -4469,6 +4471,9 @@ class Git(NamedTuple):
 
     def branch(self) -> str:
         return self.ask("symbolic-ref", "--quiet", "--short", "HEAD")
+
+    def has_branch(self, name: str) -> bool:
+        return self.attempt("show-ref", "--verify", "--quiet", f"refs/heads/{name}").code == 0
 
     # ---- Refs and commits
 
@@ -9119,7 +9124,10 @@ def apply_lines(wave: Wave, results: Sequence[ApplyResult], manner: Manner) -> l
 
     done = sum(result.is_applied or result.fate is Fate.UNDONE for result in results)
     verb = "undone" if manner.undo else "applied"
-    parts.append(f"{wave.name}: {done} of {count(len(results), 'lane')} {verb}")
+    conclusion = f"{wave.name}: {done} of {count(len(results), 'lane')} {verb}"
+    if empty := sum(result.fate is Fate.EMPTY for result in results):
+        conclusion += f", but {empty} of those changed nothing"
+    parts.append(conclusion)
     return fit_quotes(parts)
 
 
@@ -9152,6 +9160,22 @@ class Release(NamedTuple):
     reasons: Sequence[str] = ()  # why it was not released
 
 
+def way_to_deliver(status: Status) -> str:
+    """The next step for a lane whose work the checkout lacks."""
+    wave = status.wave
+    lane = status.lane
+    successor = successor_of(wave, status.record)
+    if successor and not has_landed(lane):
+        return f"it was resumed, so finish the wave {successor.name} first"
+
+    branch = other_branch([lane])
+    if branch and Git.of(Worktree(lane).repo).has_branch(branch):
+        return f"it is for another branch, so first run {shlex.join(['git', 'switch', branch])}"
+
+    verb = "resume" if is_abandoned(status) else "apply"
+    return f"run {wave.command(verb, lane.name)}"
+
+
 def losses(status: Status, ledgers: Ledgers) -> Iterator[str]:
     """What would be lost with a lane's worktree and refs."""
     wave = status.wave
@@ -9163,8 +9187,7 @@ def losses(status: Status, ledgers: Ledgers) -> Iterator[str]:
 
     work = sealed_work(wave, lane)
     if not status.record.passed_over and not ledgers.of(lane).has_work(work):
-        verb = "resume" if is_abandoned(status) else "apply"
-        yield f"lane {lane.name} has unapplied work; run {wave.command(verb, lane.name)}"
+        yield f"lane {lane.name} has unapplied work; {way_to_deliver(status)}"
 
     survey = take_back_and_survey(lane, work)
     edits = hand_edits(lane, work, survey)
@@ -9338,13 +9361,14 @@ def release_lines(home: WorkDir, results: Sequence[Release], are_named: bool) ->
         for dropped in result.dropped:
             address = f"{result.wave}/{dropped.lane}"
             if dropped.was_delivered:
-                yield f"{address} is in your checkout in a later form, so nothing is lost. It was {dropped.commit}"
+                yield f"{address} is in your checkout, with later edits. Its own commit was {dropped.commit}"
             else:
                 yield f"dropped the work of {address}. Until git gc prunes it: git cherry-pick {dropped.commit}"
         if are_named and not result.reasons:
             yield f"{result.wave}: released"
         elif not are_named and result.reasons:
-            yield f"{result.wave} stays: {'; '.join(result.reasons)}"
+            yield f"{result.wave} stays:"
+            yield from (f"  {reason}" for reason in result.reasons)
 
     if not are_named:
         yield f"{sum(not result.reasons for result in results)} of {count(len(results), 'wave')} released"

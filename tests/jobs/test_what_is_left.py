@@ -55,8 +55,49 @@ def test_the_command_that_release_all_offers_for_giving_up_works_on_a_lane_with_
     report = repo.run("release", "--all").stdout
 
     assert "unapplied work" in report
-    repo.shell(report.partition("give up with ")[2].partition(";")[0])
+    repo.shell(report.partition("give up with ")[2].partition("\n")[0])
     assert_nothing_is_left(repo)
+
+
+@pytest.mark.slow
+def test_release_sends_work_for_another_branch_to_that_branch_while_it_exists(repo):
+    repo.git("switch", "-qc", "feature")
+    run_scripts(repo, a=rounds(repo, "touch new"))
+    repo.run("apply", "w")
+    repo.git("add", "new")
+    repo.git("commit", "-qm", "New")
+    repo.git("switch", "-q", "-")
+
+    refusal = repo.refused("release", "w")
+    assert "git switch feature" in refusal and "pmd apply" not in refusal
+
+    repo.git("branch", "-qD", "feature")
+    assert "pmd apply w a" in repo.refused("release", "w")
+
+
+@pytest.mark.slow
+def test_release_offers_one_remedy_for_work_that_was_resumed(repo):
+    run_scripts(repo, "--check", "false", a=rounds(repo, "touch new", "true"), code=1)
+    repo.run("resume", "w", "--wait", code=1)
+
+    report = repo.run("release", "--all").stdout
+
+    assert "finish the wave w-2 first" in report and "pmd resume w-2" in report
+    assert "pmd apply" not in report
+
+
+@pytest.mark.slow
+def test_the_total_of_apply_counts_the_lanes_that_changed_nothing(repo):
+    run_scripts(repo, a=rounds(repo, "touch new"), b=rounds(repo, "true"))
+
+    assert repo.run("apply", "w").stdout.splitlines()[-1] == "w: 2 of 2 lanes applied, but 1 of those changed nothing"
+
+
+@pytest.mark.slow
+def test_a_check_that_fails_in_silence_leaves_room_for_the_lanes_answer(repo):
+    repo.dispatch(say("I found a key."), flags=["--check", "false"])
+
+    assert "| I found a key." in repo.run("collect", "w", "--wait", code=1).stdout
 
 
 def test_release_all_takes_a_suspect_lane_once_it_has_been_carried_on_to_its_end(repo):
