@@ -127,8 +127,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum, IntEnum, auto
 from functools import cache, cached_property, partial
-from itertools import accumulate, chain, groupby
-from typing import IO, Any, Callable, NamedTuple, NoReturn, TextIO, TypeVar
+from itertools import accumulate, chain, groupby, takewhile
+from typing import IO, Any, Callable, NamedTuple, NewType, NoReturn, TextIO, TypeVar
 
 __version__ = "0.3.0"
 
@@ -137,6 +137,8 @@ __version__ = "0.3.0"
 
 Json = dict[str, Any]
 Settings = dict[str, Any]  # some of a record's fields by name, each checked against its rule in Options
+Tree = NewType("Tree", str)  # the id of a git tree: a set of files, with no history
+Commit = NewType("Commit", str)
 T = TypeVar("T")
 
 FORMAT = 3  # of a wave's files
@@ -423,7 +425,7 @@ class Record(NamedTuple):
     ended_at: float | None = None
 
     # Its worktree.
-    start: str = ""  # the commit that the lane sees as PMD_BASE
+    start: Commit | None = None  # which the lane sees as PMD_BASE
     carries_work: bool = False  # of its source
     changed_under_it: Sequence[str] = ()  # since its source ended
     conflicts: Sequence[str] = ()  # files that pmd left with conflict markers
@@ -439,7 +441,7 @@ class Record(NamedTuple):
     rechecked: bool = False  # `check` has taken its steps again
     check: str | None = None  # a corrected command, from `check --check`
     check_signature: str = ""
-    green_trees: Sequence[str] = ()  # git trees on which its check has passed
+    green_trees: Sequence[Tree] = ()  # on which its check has passed
     rejection: Rejection | None = None
     rejection_detail: str = ""
     rejected_on: str | None = None  # that branch
@@ -4388,14 +4390,14 @@ class Index(NamedTuple):
 
     names: set[str]
     edits_ignored: list[str]  # files whose edits git ignores: outside a sparse checkout, or assumed unchanged
-    submodules: dict[str, str]  # the commit of each
+    submodules: dict[str, Commit]
 
 
 class Ref(NamedTuple):
     name: str
-    commit: str
-    tree: str
-    parents: tuple[str, ...]
+    commit: Commit
+    tree: Tree
+    parents: tuple[Commit, ...]
 
 
 def without_git_location() -> dict[str, str]:
@@ -4482,20 +4484,32 @@ class Git(NamedTuple):
         listed = self.run("for-each-ref", "--format=%(refname) %(objectname) %(tree) %(parent)", *selection)
         for line in filter(None, listed.split("\n")):
             name, commit, tree, *parent_ids = line.split(" ")
-            refs.append(Ref(name, commit, tree, tuple(filter(None, parent_ids))))
+            refs.append(Ref(name, Commit(commit), Tree(tree), tuple(Commit(each) for each in parent_ids if each)))
         return refs
 
-    def update_refs(self, commits: Mapping[str, str | None]) -> None:
+    def update_refs(self, commits: Mapping[str, Commit | None]) -> None:
         """Set these refs together. None deletes one."""
         lines = [f"update {name} {commit}" if commit else f"delete {name}" for name, commit in commits.items()]
         if lines:
             self.run("update-ref", "--stdin", feed="\n".join(lines) + "\n")
 
-    def commit(self, tree: str, parent_ids: Iterable[str], message: str, identity: Mapping[str, str]) -> str:
+    def commit(self, tree: Tree, parent_ids: Iterable[Commit], message: str, identity: Mapping[str, str]) -> Commit:
         options = [word for parent in parent_ids for word in ("-p", parent)]
-        return self.run("commit-tree", "--no-gpg-sign", *options, tree, feed=message + "\n", env=identity)
+        return Commit(self.run("commit-tree", "--no-gpg-sign", *options, tree, feed=message + "\n", env=identity))
 
-    def describe(self, commit: str, placeholders: str) -> str:
+    def head(self) -> Commit | None:
+        """None on a branch that has no commit yet."""
+        commit = self.ask("rev-parse", "--quiet", "--verify", "HEAD")
+        return Commit(commit) if commit else None
+
+    def merge_base(self, first: Commit, second: Commit) -> Commit | None:
+        commit = self.ask("merge-base", first, second)
+        return Commit(commit) if commit else None
+
+    def rev_list(self, *selection: str) -> list[Commit]:
+        return [Commit(commit) for commit in self.run("rev-list", *selection).split()]
+
+    def describe(self, commit: Commit, placeholders: str) -> str:
         return self.run("rev-list", "-1", "--no-commit-header", f"--format={placeholders}", commit, "--")
 
     def lacks(self, objects: Iterable[str]) -> set[str]:
@@ -4532,7 +4546,7 @@ class Git(NamedTuple):
             if tag == "S" or tag.islower():
                 index.edits_ignored.append(name)
             if mode == SUBMODULE_MODE:
-                index.submodules[name] = object_id
+                index.submodules[name] = Commit(object_id)
         return index
 
     def update_index(self, names: Collection[str], *options: str) -> None:
@@ -4563,10 +4577,17 @@ class Git(NamedTuple):
 
     # ---- Trees
 
-    def changes(self, old: str, new: str) -> Mapping[str, Difference]:
+    def write_tree(self) -> Tree:
+        """What the index holds."""
+        return Tree(self.run("write-tree"))
+
+    def empty_tree(self) -> Tree:
+        return Tree(self.run("mktree"))
+
+    def changes(self, old: Tree, new: Tree) -> Mapping[str, Difference]:
         return tree_changes(self, old, new) if old != new else {}
 
-    def with_files(self, tree: str, files: Mapping[str, Difference]) -> str:
+    def with_files(self, tree: Tree, files: Mapping[str, Difference]) -> Tree:
         """A tree, with these files as the new side of each difference has them."""
         if not files:
             return tree
@@ -4576,9 +4597,9 @@ class Git(NamedTuple):
         with self.setting("core.ignorecase=false").scratch() as git:
             git.run("read-tree", tree)
             git.run("update-index", "-z", "--index-info", feed=nul_ended(entries))
-            return git.run("write-tree")
+            return git.write_tree()
 
-    def take(self, tree: str, source: str, names: Iterable[str]) -> str:
+    def take(self, tree: Tree, source: Tree, names: Iterable[str]) -> Tree:
         """A tree, with these files as another tree has them."""
         wanted = set(names)
         changes = self.changes(tree, source) if wanted else {}
@@ -4591,18 +4612,18 @@ class Git(NamedTuple):
 
 
 @cache
-def tree_of(git: Git, commit: str) -> str:
-    return git.run("rev-parse", "--verify", commit + "^{tree}")
+def tree_of(git: Git, commit: Commit) -> Tree:
+    return Tree(git.run("rev-parse", "--verify", commit + "^{tree}"))
 
 
 @cache
-def tree_changes(git: Git, old: str, new: str) -> Mapping[str, Difference]:
+def tree_changes(git: Git, old: Tree, new: Tree) -> Mapping[str, Difference]:
     fields = git.names("diff-tree", "-r", "--ignore-submodules=none", old, new)
     return {name: Difference(*facts.lstrip(":").split()[:4]) for facts, name in zip(fields[::2], fields[1::2])}
 
 
 @cache
-def wrap(git: Git, tree: str, *parent_ids: str) -> str:
+def wrap(git: Git, tree: Tree, *parent_ids: Commit) -> Commit:
     """A commit that only holds a tree, for where git wants a commit."""
     return git.commit(tree, parent_ids, "pmd", pmd_identity("@0 +0000"))
 
@@ -4619,11 +4640,11 @@ def git_version() -> tuple[int, ...]:
 
 
 class Merge(NamedTuple):
-    tree: str  # a file with a conflict has markers, if its kind allows them
+    tree: Tree  # a file with a conflict has markers, if its kind allows them
     conflicts: tuple[str, ...] = ()
 
 
-def run_merge(git: Git, base: str, ours: str, theirs: str, label: str) -> Merge:
+def run_merge(git: Git, base: Tree, ours: Tree, theirs: Tree, label: str) -> Merge:
     root = wrap(git, base)
 
     # Spelled as `git describe` does, the commits have names in the conflict markers.
@@ -4636,11 +4657,11 @@ def run_merge(git: Git, base: str, ours: str, theirs: str, label: str) -> Merge:
     tree, *conflicts = unique(filter(None, os.fsdecode(ran.output).split("\0")))
     if ran.code and not conflicts:  # such as a folder that was split, so that no file can be blamed
         conflicts = list(git.changes(base, theirs))
-    return Merge(tree, tuple(conflicts))
+    return Merge(Tree(tree), tuple(conflicts))
 
 
 @cache
-def merge(git: Git, base: str, ours: str, theirs: str, label: str = "lane") -> Merge:
+def merge(git: Git, base: Tree, ours: Tree, theirs: Tree, label: str = "lane") -> Merge:
     """A three-way merge of whole trees, as `git merge` would make it."""
     if theirs in (base, ours):
         return Merge(ours)
@@ -4659,7 +4680,7 @@ def merge(git: Git, base: str, ours: str, theirs: str, label: str = "lane") -> M
     return Merge(git.take(merged.tree, ours, dropped), tuple(unique([*merged.conflicts, *dropped])))
 
 
-def merge_keeping_both(git: Git, base: str, ours: str, theirs: str, lane_name: str) -> Merge:
+def merge_keeping_both(git: Git, base: Tree, ours: Tree, theirs: Tree, lane_name: str) -> Merge:
     """A merge that loses neither side. Where markers cannot show a conflict, theirs goes beside ours as NAME~LANE."""
     merged = merge(git, base, ours, theirs, f"lane-{lane_name}")
     if not merged.conflicts:
@@ -4688,7 +4709,7 @@ def smudged(git: Git, blob: str, name: str) -> str:
         return git.run("hash-object", "-w", "--no-filters", file.name)
 
 
-def unresolved(git: Git, tree: str, conflicts: Sequence[str]) -> list[str]:
+def unresolved(git: Git, tree: Tree, conflicts: Sequence[str]) -> list[str]:
     """Those conflicts of `merge_keeping_both` that a tree still has."""
     if not conflicts:
         return []
@@ -4728,7 +4749,7 @@ class Snapshot(NamedTuple):
     """A checkout as it stands: its tracked files, and the untracked ones that git does not ignore."""
 
     repo: str
-    tree: str
+    tree: Tree
     tracked: Index  # the user's
     untracked: set[str]  # those that the tree has
     left_out: dict[str, str]  # those that it lacks, and why
@@ -4835,10 +4856,10 @@ def take_snapshot(repo: str, work_dir: str) -> Snapshot:
                 untracked.add(name)
 
         git.add_new(untracked)
-        return Snapshot(repo, git.run("write-tree"), index, untracked, left_out)
+        return Snapshot(repo, git.write_tree(), index, untracked, left_out)
 
 
-def with_checkouts_files(git: Git, tree: str, present: Collection[str], absent: Collection[str] = ()) -> str:
+def with_checkouts_files(git: Git, tree: Tree, present: Collection[str], absent: Collection[str] = ()) -> Tree:
     """A snapshot's tree, with some files that snapshots leave out, and without some others."""
     if not present and not absent:
         return tree
@@ -4846,19 +4867,19 @@ def with_checkouts_files(git: Git, tree: str, present: Collection[str], absent: 
         scratch.run("read-tree", tree)
         scratch.update_index(absent, "--force-remove")
         scratch.add_new(present)
-        return scratch.run("write-tree")
+        return scratch.write_tree()
 
 
 SNAPSHOT_SUBJECT = "Uncommitted work"
 
 
 @cache
-def commit_snapshot(git: Git, tree: str) -> str:
+def commit_snapshot(git: Git, tree: Tree) -> Commit:
     """A snapshot as a commit: HEAD if the checkout is clean, or else a child of it that no branch has."""
-    head, head_tree, seconds = git.describe("HEAD", "%H %T %ct").split()
+    head, head_tree, seconds = git.describe(Commit("HEAD"), "%H %T %ct").split()
     if tree == head_tree:
-        return head
-    return git.commit(tree, [head], SNAPSHOT_SUBJECT, pmd_identity(f"@{seconds} +0000"))
+        return Commit(head)
+    return git.commit(tree, [Commit(head)], SNAPSHOT_SUBJECT, pmd_identity(f"@{seconds} +0000"))
 
 
 # ==== Worktrees =======================================================================================================
@@ -4960,7 +4981,7 @@ class LaneRepository:
         """The user's .git, and the one that it shares with other linked worktrees."""
         return self.users.run("rev-parse", "--path-format=absolute", "--git-dir", "--git-common-dir").split("\n")
 
-    def create(self, branch: str, commit: str) -> None:
+    def create(self, branch: str, commit: Commit) -> None:
         """Make it, with the user's history, branches, hooks and sparse patterns."""
         own, common = self.source_folders
         for name in ("info", "hooks", "git-crypt"):
@@ -4976,7 +4997,7 @@ class LaneRepository:
         self.write(f"refs/heads/{branch}", commit + "\n")
         self.write("HEAD", f"ref: refs/heads/{branch}\n")
 
-    def configure(self, commit: str, may_push: bool) -> None:
+    def configure(self, commit: Commit, may_push: bool) -> None:
         """Give it the user's objects, and the settings that git has in the checkout but would lack here."""
         self.borrow_objects()
         own = [
@@ -4999,7 +5020,7 @@ class LaneRepository:
             settings = without_pushing(settings)
         self.write("config", config_text([*settings, *own]))
 
-    def reset_to(self, commit: str) -> None:
+    def reset_to(self, commit: Commit) -> None:
         """Begin anew at a commit. Branches that HEAD has merged go, or they would look like work set aside."""
         branch = f"refs/heads/{self.git.branch()}"
         with suppress(GitError):  # HEAD has no commit yet
@@ -5018,15 +5039,14 @@ class LaneRepository:
         """The refs of a stash, and of commits that the files no longer show."""
         if not self.exists():
             return []
-        has_head = self.git.attempt("rev-parse", "--verify", "HEAD").code == 0
-        refs = self.own_refs("--no-merged=HEAD") if has_head else self.own_refs()
+        refs = self.own_refs("--no-merged=HEAD") if self.git.head() else self.own_refs()
         return [f".git/{ref.name}" for ref in refs]
 
     def changed_files(self) -> list[str]:
         return [entry[3:] for entry in self.git.names("status", "--porcelain", "--no-renames", "--untracked-files=all")]
 
 
-def check_out_submodules(folder: str, source: str, before: Mapping[str, str], after: Mapping[str, str]) -> None:
+def check_out_submodules(folder: str, source: str, before: Mapping[str, Commit], after: Mapping[str, Commit]) -> None:
     """Bring each submodule to its commit, from the user's copy of it.
 
     One that the user lacks stays empty. One in which the lane has worked stays as it is, and so is named later.
@@ -5072,7 +5092,7 @@ class Kind(Enum):
 class Survey(NamedTuple):
     """A worktree as it stands."""
 
-    tree: str
+    tree: Tree
     strays: list[str]  # what is in no tree, and is worth keeping
     partial: bool  # some of that belongs with the tree
 
@@ -5242,7 +5262,7 @@ class Worktree:
             raise self.git.failure(words, ran)
         return os.fsdecode(ran.output).split("\0")[:-1]
 
-    def changes_in_submodules(self, submodules: Mapping[str, str]) -> Iterator[str]:
+    def changes_in_submodules(self, submodules: Mapping[str, Commit]) -> Iterator[str]:
         """Each submodule that is at another commit, and each file or ref that has changed in one."""
         for name, commit in submodules.items():
             path = f"{self.path}/{name}"
@@ -5273,14 +5293,14 @@ class Worktree:
                     moved.add(name)
         return moved
 
-    def sort_others(self, seen: str, meant: Iterable[str]) -> tuple[Index, Sorter, list[str]]:
+    def sort_others(self, seen: Tree, meant: Iterable[str]) -> tuple[Index, Sorter, list[str]]:
         self.git.run("read-tree", "--reset", seen)
         index = self.git.read_index()
         in_submodules = set(self.changes_in_submodules(index.submodules))
         names = [*self.others(), *in_submodules]
         return index, Sorter(self, names, in_submodules, set(meant)), names
 
-    def survey(self, seen: str, meant: Iterable[str] = ()) -> Survey:
+    def survey(self, seen: Tree, meant: Iterable[str] = ()) -> Survey:
         """The folder as it stands, given the tree that pmd last saw there. Every change counts as the lane's.
 
         This updates pmd's index and list of strays, and makes the lane's links to its own folder relative.
@@ -5300,7 +5320,7 @@ class Worktree:
             self.write_inventory(sorter.inventory._replace(strays=strays))
         return Survey(tree, strays, Kind.UNMERGEABLE in kinds.values())
 
-    def record_tree(self, seen: str, index: Index, new: Sequence[str]) -> tuple[str, list[str]]:
+    def record_tree(self, seen: Tree, index: Index, new: Sequence[str]) -> tuple[Tree, list[str]]:
         """A tree of the indexed files and these new ones, and the submodules that the folder no longer has."""
         self.git.add_tracked(index)
         for name in new:
@@ -5313,7 +5333,7 @@ class Worktree:
         old_spellings = [name for name in twins if not is_spelled_so(f"{self.path}/{name}")]
         self.git.update_index(old_spellings, "--force-remove")
 
-        tree = self.git.run("write-tree")
+        tree = self.git.write_tree()
         changes = self.git.changes(seen, tree)
         submodules = [name for name, change in changes.items() if change.is_submodule]
         links = [name for name in changes if any(map(self.leads_into_checkout, [name, *parents(name)]))]
@@ -5321,12 +5341,12 @@ class Worktree:
         in_lost = [name for name in changes if folder_among(name, lost)]
         return self.git.take(tree, seen, [*submodules, *links, *in_lost]), lost
 
-    def tracked_tree(self, seen: str) -> str:
+    def tracked_tree(self, seen: Tree) -> Tree:
         """The files of the tree that pmd last saw here, as they now stand."""
         self.git.run("read-tree", "--reset", seen)
         return self.record_tree(seen, self.git.read_index(), [])[0]
 
-    def record_byproducts(self, seen: str, copied: Collection[str] = (), after_check: bool = False) -> str:
+    def record_byproducts(self, seen: Tree, copied: Collection[str] = (), after_check: bool = False) -> Tree:
         """Enter each new file as nobody's work, and give a tree of the tracked ones as they stand."""
         index, sorter, names = self.sort_others(seen, ())
         earlier = sorter.inventory
@@ -5352,7 +5372,7 @@ class Worktree:
 
     # ---- Writing it
 
-    def bring(self, seen: str | None, tree: str) -> None:
+    def bring(self, seen: Tree | None, tree: Tree) -> None:
         """Make the tracked files those of a tree. `seen` is what they are now, or None in an empty folder."""
         self.git.run("read-tree", "--reset", "-u", tree)
         os.makedirs(self.lane.cwd, exist_ok=True)  # it may hold no tracked file
@@ -5362,11 +5382,11 @@ class Worktree:
             return
 
         changes = self.git.changes(seen, tree).items()
-        before = {name: change.old_id for name, change in changes if change.old_mode == SUBMODULE_MODE}
-        after = {name: change.new_id for name, change in changes if change.new_mode == SUBMODULE_MODE}
+        before = {name: Commit(change.old_id) for name, change in changes if change.old_mode == SUBMODULE_MODE}
+        after = {name: Commit(change.new_id) for name, change in changes if change.new_mode == SUBMODULE_MODE}
         check_out_submodules(self.path, self.repo, before, after)
 
-    def restore(self, seen: str, tree: str, names: Iterable[str]) -> str:
+    def restore(self, seen: Tree, tree: Tree, names: Iterable[str]) -> Tree:
         """Put these files back as a tree has them, since --prepare must not undo work. Gives the folder's tree."""
         restored = self.git.take(seen, tree, names)
         if restored != seen:
@@ -5379,7 +5399,7 @@ class Worktree:
         if missing:
             self.git.run("checkout-index", "--ignore-skip-worktree-bits", "-z", "--stdin", feed=nul_ended(missing))
 
-    def attach(self, start: str, head: str, anew: bool = False) -> None:
+    def attach(self, start: Commit, head: Commit, anew: bool = False) -> None:
         """Give the folder a repository at `head`: the start, or a commit on it.
 
         One that already began at this very start stays as it is, with the lane's own commits.
@@ -5426,7 +5446,7 @@ class Worktree:
 
     # ---- Lending it to `apply`, for a check of the merged files
 
-    def lend(self, seen: str, ours: str, tree: str) -> None:
+    def lend(self, seen: Tree, start: Commit, tree: Tree) -> None:
         """The lane's repository is put aside, which also shows the loan should the borrower die. So are its strays."""
         os.rename(f"{self.path}/.git", self.own_git_aside)
         os.mkdir(f"{self.path}/.git")
@@ -5442,15 +5462,15 @@ class Worktree:
             if is_file(path) and stamp(path, by_content=True) == inventory.made[name]:
                 remove(path)
         self.bring(seen, tree)
-        self.attach(ours, ours)
+        self.attach(start, start)
 
     def stray_aside(self, name: str) -> str:
         return f"{self.own_git_aside}/pmd-strays/{name}".rstrip("/")
 
-    def take_back(self, seen: str) -> None:
+    def take_back(self, seen: Tree) -> None:
         if not os.path.isdir(self.own_git_aside):
             return
-        lent = self.record_byproducts(self.git.run("write-tree"), after_check=True)
+        lent = self.record_byproducts(self.git.write_tree(), after_check=True)
         self.bring(lent, seen)
         for name in self.read_inventory().strays:
             if os.path.lexists(self.stray_aside(name)):
@@ -5532,22 +5552,22 @@ def lacking_ignored_files(repo: str, work_dir: str, is_prepared: bool) -> Iterat
 class Landed(NamedTuple):
     """How `apply` landed a lane's work."""
 
-    base: str  # the tree that the merge took for its base
-    result: str
-    before: str | None = None  # commits with the files that this changed in the checkout; not before format 3
-    after: str | None = None
+    base: Tree  # the tree that the merge took for its base
+    result: Commit
+    before: Commit | None = None  # with the files that this changed in the checkout; not before format 3
+    after: Commit | None = None
 
 
 class Work(NamedTuple):
     """A lane's commits and trees, as its refs have them."""
 
     mark: str
-    start: str
-    result: str  # the start, until there is one
-    tree: str  # the result's
-    seen: str | None = None
-    carried: tuple[str, ...] = ()  # the results of the lanes that it continues, newest first
-    bare: str | None = None  # the start's tree, less any work of those lanes
+    start: Commit
+    result: Commit  # the start, until there is one
+    tree: Tree  # the result's
+    seen: Tree | None = None  # the worktree's files as pmd last saw them
+    carried: tuple[Commit, ...] = ()  # the results of the lanes that it continues, newest first
+    bare: Tree | None = None  # the start's tree, less any work of those lanes
     landed: Landed | None = None
     is_released: bool = False  # its wave is gone, but it still speaks for work that it carried
 
@@ -5602,7 +5622,7 @@ def read_work(lane: Lane) -> Work:
     return work
 
 
-def commit_as_user(git: Git, tree: str, start: str, message: str, date: str | None = None) -> str:
+def commit_as_user(git: Git, tree: Tree, start: Commit, message: str, date: str | None = None) -> Commit:
     """A result, with the user as its author if git knows who that is."""
     dates = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), date) if date else {}
     try:
@@ -5611,10 +5631,10 @@ def commit_as_user(git: Git, tree: str, start: str, message: str, date: str | No
         return git.commit(tree, [start], message, pmd_identity(date or f"@{int(time.time())} +0000"))
 
 
-def reparent(git: Git, commit: str, parent: str) -> str:
+def reparent(git: Git, commit: Commit, parent: Commit) -> Commit:
     """A result on another parent. It gets the same id each time."""
     tree, seconds, message = git.describe(commit, "%T %ct %B").split(" ", 2)
-    return commit_as_user(git, tree, parent, message.strip(), f"@{seconds} +0000")
+    return commit_as_user(git, Tree(tree), parent, message.strip(), f"@{seconds} +0000")
 
 
 def default_message(lane: Lane) -> str:
@@ -5622,7 +5642,7 @@ def default_message(lane: Lane) -> str:
     return f"{title} ({one_line(lane.item, 200)})" if lane.item else title
 
 
-def save_work(lane: Lane, work: Work, tree: str, seen: str, message: str | None = None) -> None:
+def save_work(lane: Lane, work: Work, tree: Tree, seen: Tree, message: str | None = None) -> None:
     """Set a lane's result, and what its worktree holds. The result keeps its message unless there is a new one."""
     assert lane.site
     git = Git.of(lane.site.repo)
@@ -5640,26 +5660,26 @@ class GitHistory(NamedTuple):
     """What a lane did with its own repository."""
 
     message: str | None = None  # of its commits
-    foundation: str | None = None  # the tree that it built on, if it moved away from its start
+    foundation: Tree | None = None  # the tree that it built on, if it moved away from its start
     only_reset: bool = False  # the reflog does not say whether a reset changed the files
 
 
 MOVE = r"checkout:|reset:|.*\(start\): checkout"  # in the reflog; the last is a rebase
 
 
-def read_arrivals(repository: LaneRepository, start: str) -> dict[str, str]:
+def read_arrivals(repository: LaneRepository, start: Commit) -> dict[Commit, str]:
     """For each commit that HEAD has been at: the reflog's words for how it came there first, or by a later merge."""
     arrivals = {start: ""}
     for line in read_text(f"{repository.folder}/logs/HEAD").split("\n")[:-1]:
         facts, _, action = line.partition("\t")
-        old, new, *_ = facts.split()
+        old, new = map(Commit, facts.split()[:2])
         arrivals.setdefault(old, "")
         if new not in arrivals or action.startswith("merge "):
             arrivals[new] = action
     return arrivals
 
 
-def read_git_history(repository: LaneRepository, start: str) -> GitHistory:
+def read_git_history(repository: LaneRepository, start: Commit) -> GitHistory:
     """Find the commit under the lane's own ones. The reflog tells a commit that it moved to from one that it made."""
     git = repository.git
     if not repository.exists():
@@ -5668,21 +5688,21 @@ def read_git_history(repository: LaneRepository, start: str) -> GitHistory:
     arrivals = read_arrivals(repository, start)
     moves = {commit: action for commit, action in arrivals.items() if re.match(MOVE, action)}
 
-    head = git.ask("rev-parse", "--quiet", "--verify", "HEAD")
+    head = git.head()
     if head == start:
         return GitHistory()
 
-    line_of_commits = git.run("rev-list", "--first-parent", head, f"^{start}").split() if head else []
-    shared = git.ask("merge-base", start, head) if head else ""
+    line_of_commits = git.rev_list("--first-parent", head, f"^{start}") if head else []
+    shared = git.merge_base(start, head) if head else None
     base = next((commit for commit in line_of_commits if commit in moves), shared)
-    own = line_of_commits[: line_of_commits.index(base)] if base in line_of_commits else line_of_commits
+    own = list(takewhile(lambda commit: commit != base, line_of_commits))
     message = own_message(git, own)
 
     only_amended = not moves and any("(amend)" in action for action in arrivals.values())
     if base == start or only_amended:
         return GitHistory(message)
     if not base:  # a branch with no history
-        return GitHistory(message, repository.users.run("mktree"))
+        return GitHistory(message, repository.users.empty_tree())
 
     # A rebase also copies the commits under the start. Those copies are not the lane's work either.
     users = repository.users
@@ -5697,22 +5717,22 @@ def read_git_history(repository: LaneRepository, start: str) -> GitHistory:
     return GitHistory(message, foundation, only_reset)
 
 
-def own_message(git: Git, commits: Sequence[str]) -> str | None:
+def own_message(git: Git, commits: Sequence[Commit]) -> str | None:
     """The messages of the lane's commits, oldest first. A rebase may have copied pmd's own."""
     messages = [git.describe(commit, "%B").strip() for commit in reversed(commits[:20])]
     return joined("\n\n", (message for message in messages if message != SNAPSHOT_SUBJECT)) or None
 
 
-def copy_tree(repository: LaneRepository, commit: str) -> str:
+def copy_tree(repository: LaneRepository, commit: Commit) -> Tree:
     """A commit's tree, in the user's repository. The lane may have fetched it."""
-    tree = repository.git.run("rev-parse", commit + "^{tree}")
+    tree = tree_of(repository.git, commit)
     if repository.users.lacks([tree]):
         prefix = f"{repository.source_folders[1]}/objects/pack/pack"
         repository.git.run("pack-objects", "--revs", "--local", "--quiet", prefix, feed=tree + "\n")
     return tree
 
 
-def files_have_moved(git: Git, history: GitHistory, start: str, tree: str) -> bool:
+def files_have_moved(git: Git, history: GitHistory, start: Commit, tree: Tree) -> bool:
     """A soft or mixed reset moves no file: some that a move would change are intact, and none has changed so."""
     if not history.foundation or not history.only_reset:
         return True
@@ -5851,7 +5871,7 @@ def hand_edits(lane: Lane, work: Work, survey: Survey | None) -> list[str]:
     return list(Git.of(lane.site.repo).changes(work.seen, survey.tree)) if survey and work.seen else []
 
 
-def fill(worktree: Worktree, seen: str | None, tree: str, start: str, head: str) -> None:
+def fill(worktree: Worktree, seen: Tree | None, tree: Tree, start: Commit, head: Commit) -> None:
     """Give a folder the files of a tree, a repository, and the ignored files that lanes get."""
     git = Git.of(worktree.repo)
     worktree.bring(seen, tree)
@@ -5900,7 +5920,7 @@ class Family:
         return {work.mark: work for work in found if work}
 
     @cached_property
-    def heirs(self) -> dict[str, list[Work]]:
+    def heirs(self) -> dict[Commit, list[Work]]:
         """For each result, the continuations that carry it."""
         heirs = defaultdict(list)
         for work in self.works.values():
@@ -5909,9 +5929,9 @@ class Family:
         return heirs
 
     @cached_property
-    def landed(self) -> dict[str, Landed]:
+    def landed(self) -> dict[Commit, Landed]:
         """The results that `apply` has landed, by themselves or in a continuation."""
-        landed: dict[str, Landed] = {}
+        landed: dict[Commit, Landed] = {}
         for work in self.works.values():
             if work.landed:
                 landed |= dict.fromkeys([work.landed.result, *work.carried], work.landed)
@@ -5927,9 +5947,9 @@ class Ledger:
         self.family = Family(self.git)
         self.ours = snapshot.tree
         self.known = snapshot.tracked.names | snapshot.untracked  # the names that `ours` has right
-        self.pending_results: frozenset[str] = frozenset()  # results that are in `ours`, but not yet in the checkout
+        self.pending_results: frozenset[Commit] = frozenset()  # that are in `ours`, but not yet in the checkout
 
-    def after(self, work: Work, tree: str) -> Ledger:
+    def after(self, work: Work, tree: Tree) -> Ledger:
         """The ledger as it will be once this work has landed."""
         import copy
 
@@ -5951,10 +5971,10 @@ class Ledger:
         self.known |= names
         self.ours = with_checkouts_files(self.git, self.ours, present - absent, absent)
 
-    def once_landed(self, result: str) -> bool:
+    def once_landed(self, result: Commit) -> bool:
         return result in self.pending_results or result in self.family.landed
 
-    def merge_adds_nothing(self, base: str, tree: str, result: str) -> bool:
+    def merge_adds_nothing(self, base: Tree, tree: Tree, result: Commit) -> bool:
         """Whether merging a result would change nothing. Conflicts alone mean that the user reworded what landed."""
         merged = merge(self.git, base, self.ours, tree)
         if not merged.conflicts:
@@ -5962,20 +5982,23 @@ class Ledger:
         only_conflicts = self.git.changes(self.ours, merged.tree).keys() <= set(merged.conflicts)
         return only_conflicts and self.once_landed(result) and not self.was_thrown_away(result, merged.conflicts)
 
-    def was_thrown_away(self, result: str, conflicts: Sequence[str]) -> bool:
+    def was_thrown_away(self, result: Commit, conflicts: Sequence[str]) -> bool:
         """Whether these files are as they were before `apply` wrote conflict markers into them."""
         landed = self.family.landed.get(result)
         if result in self.pending_results or not (landed and landed.before and landed.after):
             return False
-        written = self.git.changes(landed.before, landed.after).keys()
-        return written >= set(conflicts) and self.git.changes(landed.before, self.ours).keys().isdisjoint(conflicts)
 
-    def base_of(self, work: Work) -> str:
+        before = tree_of(self.git, landed.before)
+        written = self.git.changes(before, tree_of(self.git, landed.after)).keys()
+        changed_since = self.git.changes(before, self.ours).keys()
+        return written >= set(conflicts) and changed_since.isdisjoint(conflicts)
+
+    def base_of(self, work: Work) -> Tree:
         """The base for merging a result: its start, with any earlier part of it that the checkout now has."""
         start = tree_of(self.git, work.start)
         own_earlier = [work.landed.result] if work.landed and work.landed.result != work.result else []
         for earlier in (*own_earlier, *work.carried):
-            its_start = tree_of(self.git, earlier + "^")
+            its_start = tree_of(self.git, Commit(f"{earlier}^"))
             its_tree = tree_of(self.git, earlier)
             if self.merge_adds_nothing(its_start, its_tree, earlier):
                 merged = merge(self.git, its_start, start, its_tree)
@@ -6014,11 +6037,11 @@ class Ledgers(dict[str, Ledger]):
 class Opening(NamedTuple):
     """How a lane with a worktree begins."""
 
-    refs: dict[Part, str]
+    refs: dict[Part, Commit]
     branch: str
     conflicts: Sequence[str] = ()
     changed_under_it: Sequence[str] = ()
-    seen: str | None = None  # a commit of the source's folder, should the lane take that over
+    seen: Commit | None = None  # the source's folder, should the lane take that over
 
 
 def open_continuation(lane: Lane, source: Lane, work: Work, ledger: Ledger) -> Opening:
@@ -6050,7 +6073,7 @@ def open_continuation(lane: Lane, source: Lane, work: Work, ledger: Ledger) -> O
     return Opening(refs, branch, conflicts, changed, wrap(git, survey.tree) if survey else None)
 
 
-def continuations_refs(lane: Lane, source: Work, git: Git, start: str, tree: str) -> dict[Part, str]:
+def continuations_refs(lane: Lane, source: Work, git: Git, start: Commit, tree: Tree) -> dict[Part, Commit]:
     refs = {Part.START: start}
     start_tree = tree_of(git, start)
     source_has_result = source.result != source.start
@@ -6067,7 +6090,7 @@ def continuations_refs(lane: Lane, source: Work, git: Git, start: str, tree: str
     return refs
 
 
-def continuations_start(work: Work, ledger: Ledger, is_delivered: bool) -> str:
+def continuations_start(work: Work, ledger: Ledger, is_delivered: bool) -> Tree:
     """A snapshot, with the ignored files that are the source's. One that only has such a name may be a secret."""
     git = ledger.git
     changes = git.changes(work.bare or tree_of(git, work.start), work.tree)
@@ -6082,7 +6105,7 @@ def continuations_start(work: Work, ledger: Ledger, is_delivered: bool) -> str:
 
 def upgrade_format_1(home: WorkDir) -> None:
     """Record each lane as format 2 would have. Its result is the shared folder as the next lane found it."""
-    starts: dict[Lane, list[str]] = {}
+    starts: dict[Lane, list[Commit]] = {}
     for wave in readable_waves(home, wave_names(list_folder(home.path)), Faults(), patient=True):
         if wave.manifest["formatVersion"] == 1:
             for lane, stored in zip(wave.lanes, wave.manifest["lanes"]):
@@ -6098,7 +6121,7 @@ def upgrade_format_1(home: WorkDir) -> None:
                 record_format_1_lane(lane, own, longest[: len(own) + 1])
 
 
-def record_format_1_lane(lane: Lane, starts: list[str], with_next: list[str]) -> None:
+def record_format_1_lane(lane: Lane, starts: list[Commit], with_next: list[Commit]) -> None:
     worktree = Worktree(lane)
     git = Git.of(worktree.repo)
     is_last_tenant = with_next == starts
@@ -6129,17 +6152,17 @@ def upgrade_format_2(wave: Wave, lane: Lane) -> None:
     base = parts[Part.OLD_BASE].commit
     own_start = read_record(lane).start or base
     was_applied = base == old_result != own_start
-    start = own_start if was_applied else git.run("merge-base", base, old_result)
+    start = own_start if was_applied else Commit(git.run("merge-base", base, old_result))
 
-    def upgraded(commit: str) -> str:
+    def upgraded(commit: Commit) -> Commit:
         """The same for a source and for the continuations that carry it."""
         seconds = git.describe(commit, "%ct")
         return git.commit(tree_of(git, commit), [start], "Work of a lane", pmd_identity(f"@{seconds} +0000"))
 
-    chain_of_results = [upgraded(commit) for commit in git.run("rev-list", f"{start}..{old_result}").split()]
+    chain_of_results = [upgraded(commit) for commit in git.rev_list(f"{start}..{old_result}")]
     is_sealed = old_result != own_start
     carried = chain_of_results[1:] if is_sealed else chain_of_results
-    refs: dict[Part, str | None] = {Part.OLD_BASE: None, Part.START: start, Part.RESULT: None}
+    refs: dict[Part, Commit | None] = {Part.OLD_BASE: None, Part.START: start, Part.RESULT: None}
     if chain_of_results:
         refs[Part.RESULT] = chain_of_results[0]
     if carried:
@@ -6253,7 +6276,7 @@ def moved_environment(site: Site) -> dict[str, str]:
     return environment
 
 
-def lane_environment(lane: Lane, base: str) -> dict[str, str]:
+def lane_environment(lane: Lane, base: Commit | None) -> dict[str, str]:
     """The environment of pi, --prepare and --check. `base` is the commit that a worktree's changes start from."""
     environment = moved_environment(lane.site) if lane.site else dict(os.environ)
     for name in ("PMD_BASE", "PMD_ITEM"):
@@ -6263,8 +6286,9 @@ def lane_environment(lane: Lane, base: str) -> dict[str, str]:
     environment |= {MARKER: lane.mark, "PMD_INDEX": str(lane.number), "PWD": lane.cwd}
     if lane.item:
         environment["PMD_ITEM"] = lane.item
-    if lane.site:
+    if base:
         environment["PMD_BASE"] = base
+    if lane.site:
         # Docker Compose would name its project after the folder, and so share the user's containers and volumes.
         environment["COMPOSE_PROJECT_NAME"] = f"pmd-{lane.name}-{zlib.crc32(os.fsencode(lane.site.path)):08x}"
     return environment
@@ -6876,7 +6900,7 @@ def probe_setup(wave: Wave, lane: Lane, watcher: Watcher) -> Json:
         create(f"{folder}/probe.mjs", [SETUP_PROBE.encode()])
         argv = [wave.pi_bin, "--mode", "json", "--no-session", "-ns", "--no-mcp", "-e", f"{folder}/probe.mjs"]
         in_checkout = lane._replace(site=None, cwd=lane.origin)
-        watcher.run_program(lane, [*argv, *trust_flags(lane.trusted)], lane_environment(in_checkout, ""))
+        watcher.run_program(lane, [*argv, *trust_flags(lane.trusted)], lane_environment(in_checkout, None))
 
     for event in map(parse_line, read_own(lane.path(OUTPUT)).split(b"\n")):
         if event.get("type") == "pmd-setup":
@@ -7726,7 +7750,7 @@ def copy_session(path: str, cwd: str) -> Iterator[bytes]:
         yield b"\n"
 
 
-def create_lane(order: Order, opening: Opening | None, undo: ExitStack) -> tuple[Lane, dict[Part, str]]:
+def create_lane(order: Order, opening: Opening | None, undo: ExitStack) -> tuple[Lane, dict[Part, Commit]]:
     """Write a lane's files, and give the lane as it now is, with its refs."""
     lane = order.lane
     facts: Json = {"step": Step.QUEUE, "step_at": time.time()}
@@ -7805,7 +7829,7 @@ def create_wave(manifest: IO[bytes], plan: Plan, openings: Mapping[str, Opening]
             undo.callback(remove, wave.file(suffix))
 
         lanes = []
-        refs: dict[str, dict[str, str]] = defaultdict(dict)  # by repository
+        refs: dict[str, dict[str, Commit]] = defaultdict(dict)  # by repository
         for order in plan.orders:
             lane, parts = create_lane(order, openings.get(order.lane.name), undo)
             lanes.append(lane)
@@ -7976,7 +8000,7 @@ def patch_by_id(name: str, change: Difference) -> str:
     return "\n".join(lines) + "\n"
 
 
-def write_patch(lane: Lane, git: Git, base: str, tree: str) -> list[str]:
+def write_patch(lane: Lane, git: Git, base: Tree, tree: Tree) -> list[str]:
     """Write a lane's patch, and give the files that it names only by their ids. `git apply` finds those by id."""
     changes = git.changes(base, tree)
     large = large_files(git, changes) if changes else []
@@ -8266,7 +8290,7 @@ class Stage:
     def new(self, name: str) -> str:
         return f"{self.folder}/new/{name}"
 
-    def swap(self, ours: str, merged: str) -> None:
+    def swap(self, ours: Tree, merged: Tree) -> None:
         """Turn the checkout's files from one tree's into another's, or raise InTheWay and change nothing."""
         changes = self.git.changes(ours, merged)
         with refusing(f"write {self.folder}"), ExitStack() as cleanup:
@@ -8293,18 +8317,19 @@ class Stage:
             if changes[name].is_deleted:
                 self.prune(name)
 
-    def prepare_for_power_cut(self, ours: str, replaced: Iterable[str]) -> None:
+    def prepare_for_power_cut(self, ours: Tree, replaced: Iterable[str]) -> None:
         """Renames can reach the disk before contents do. Only uncommitted work has no other copy, so only it waits."""
         force_to_disk(self.journal)
 
-        head = self.git.ask("rev-parse", "--quiet", "--verify", "HEAD^{tree}") or self.git.run("mktree")
-        uncommitted = self.git.changes(head, ours)
+        head = self.git.head()
+        committed = tree_of(self.git, head) if head else self.git.empty_tree()
+        uncommitted = self.git.changes(committed, ours)
         for name in replaced:
             path = self.new(name)
             if name in uncommitted and os.path.isfile(path) and not os.path.islink(path):
                 force_to_disk(path)
 
-    def write_out(self, tree: str, side: str, names: Sequence[str]) -> None:
+    def write_out(self, tree: Tree, side: str, names: Sequence[str]) -> None:
         """Write files into the stage, as git would check them out."""
         if not names:
             return
@@ -8316,7 +8341,7 @@ class Stage:
             writer = git._replace(folder=self.folder) if changes_attributes else git
             writer.run("checkout-index", f"--prefix={self.folder}/{side}/", "-z", "--stdin", feed=nul_ended(names))
 
-    def inspect(self, name: str, change: Difference, merged: str) -> Fingerprint | None:
+    def inspect(self, name: str, change: Difference, merged: Tree) -> Fingerprint | None:
         """Make sure that a file is what the merge took it for, and pass its line ends and permissions on."""
         path = self.place(name)
         seen = fingerprint(path)
@@ -8337,7 +8362,7 @@ class Stage:
             os.chmod(self.new(name), os.stat(path).st_mode & ~flipped | new_mode & flipped)
         return seen
 
-    def pins_line_ends(self, tree: str, name: str) -> bool:
+    def pins_line_ends(self, tree: Tree, name: str) -> bool:
         with self.git.scratch() as git:
             git.run("read-tree", tree)
             return git.run("check-attr", "--cached", "eol", "--", name).endswith((": lf", ": crlf"))
@@ -8461,9 +8486,9 @@ class MergeStep(NamedTuple):
     """One lane's part of what is to land."""
 
     candidate: Candidate
-    base: str
-    before: str  # the checkout's tree with the lanes before this one
-    after: str
+    base: Tree
+    before: Tree  # the checkout, with the lanes before this one
+    after: Tree
     conflicts: Sequence[str]
 
 
@@ -8578,7 +8603,7 @@ def choose_among(
 # ---- Merging them
 
 
-def untracked_in_the_way(ledger: Ledger, base: str, merged: Merge) -> list[str]:
+def untracked_in_the_way(ledger: Ledger, base: Tree, merged: Merge) -> list[str]:
     """The files that a merge with conflicts would mark or move, although neither git nor the lane's start has them."""
     if not merged.conflicts:
         return []
@@ -8601,7 +8626,7 @@ def conflict_result(status: Status, conflicts: Sequence[str], blocked: Sequence[
     return ApplyResult(status, Fate.CONFLICT, message, unique([*conflicts, *blocked]), blocked)
 
 
-def reversal(work: Work, ledger: Ledger) -> tuple[str, str]:
+def reversal(work: Work, ledger: Ledger) -> tuple[Tree, Tree]:
     """The base and the other side of the merge that takes work out. What the checkout had anyway stays."""
     landed = work.landed
     if landed and landed.before and landed.after:
@@ -8685,8 +8710,8 @@ def remove_empty_parents(lane: Lane) -> None:
 
 
 @contextmanager
-def trial_folder(candidate: Candidate, ours: str, tree: str, borrow: bool) -> Iterator[Worktree]:
-    """A folder with these files: the lane's own, which has its dependencies, or a new one."""
+def trial_folder(candidate: Candidate, start: Commit, tree: Tree, borrow: bool) -> Iterator[Worktree]:
+    """A folder with a tree's files and its HEAD at `start`: the lane's own, with its dependencies, or a new one."""
     lane = candidate.status.lane
     work = candidate.work
     with ExitStack() as stack:
@@ -8694,22 +8719,22 @@ def trial_folder(candidate: Candidate, ours: str, tree: str, borrow: bool) -> It
         if borrow and work.seen:
             worktree = Worktree(lane)
             stack.enter_context(worktree.locked())
-            worktree.lend(work.seen, ours, tree)
+            worktree.lend(work.seen, start, tree)
         else:
             worktree = spare_worktree(lane)
             worktree.create()
-            fill(worktree, None, tree, ours, ours)
+            fill(worktree, None, tree, start, start)
         yield worktree
 
 
 class TrialResult(NamedTuple):
+    before: Tree  # the folder's tracked files when the check began
+    after: Tree  # and when it had ended
     stop: str | None = None  # a Stop, unless the check passed
     output: str = ""
-    before: str = ""  # the folder's tracked files when the check began
-    after: str = ""  # and when it had ended
 
 
-def run_trial(candidate: Candidate, ours: str, tree: str, borrow: bool, caller: int) -> TrialResult:
+def run_trial(candidate: Candidate, start: Commit, tree: Tree, borrow: bool, caller: int) -> TrialResult:
     """Take a lane's steps without pi, on the merged files. This runs in a fork, and stops if the caller goes."""
     status = candidate.status
     limits = Limits(status.lane.deadline_sec, lambda: os.getppid() != caller)
@@ -8721,26 +8746,29 @@ def run_trial(candidate: Candidate, ours: str, tree: str, borrow: bool, caller: 
         sweep(mark, watcher.kill_grace, lambda _: False)
         end_trial(status.lane, candidate.work)
 
-    with trial_folder(candidate, ours, tree, borrow) as worktree:
+    with trial_folder(candidate, start, tree, borrow) as worktree:
         lane = trial_lane(status.lane).at(worktree.path)
         assert lane.check
-        environment = lane_environment(lane, ours)
+        environment = lane_environment(lane, start)
         environment["PYTHONDONTWRITEBYTECODE"] = "1"  # Python misses an edit of equal size within the same second
 
-        result = TrialResult(before=tree)
+        before = tree
+        stop = None
+        output = ""
         try:
             with dead_mans_switch(lane, clean_up_after_death):
                 if lane.prepare:
                     watcher.run_command(lane, lane.prepare, environment, Stop.PREPARE)
-                    work_files = worktree.git.changes(ours, tree)
-                    result = TrialResult(before=worktree.restore(worktree.tracked_tree(tree), tree, work_files))
+                    work_files = worktree.git.changes(tree_of(worktree.git, start), tree)
+                    before = worktree.restore(worktree.tracked_tree(tree), tree, work_files)
                 answer = read_progress(lane, verbatim=True).answer
                 watcher.run_command(lane, lane.check, environment, Stop.CHECK, answer)
         except Stopped as stopped:
-            result = result._replace(stop=stopped.stop, output=stopped.output)
+            stop = stopped.stop
+            output = stopped.output
         finally:
             watcher.sweep(mark)
-        return result._replace(after=worktree.tracked_tree(result.before))
+        return TrialResult(before, worktree.tracked_tree(before), stop, output)
 
 
 def with_remark(output: str, remark: str) -> str:
@@ -8798,8 +8826,8 @@ class Examiner:
     def __init__(self, ledger: Ledger, present: Sequence[Candidate]) -> None:
         self.ledger = ledger
         self.present = present  # lanes whose work the checkout has already; their checks must stay green
-        self.failures: dict[tuple[Trial, str], str | None] = {}
-        self.fixes: dict[str, dict[str, Difference]] = defaultdict(dict)  # by tree: what passing checks changed
+        self.failures: dict[tuple[Trial, Tree], str | None] = {}
+        self.fixes: dict[Tree, dict[str, Difference]] = defaultdict(dict)  # what passing checks changed
 
     def pass_checks(self, merged: Sequence[MergeStep]) -> Sequence[MergeStep] | ApplyResult:
         """The steps with what passing checks have changed, or else the lane that is to blame for a failure.
@@ -8816,7 +8844,7 @@ class Examiner:
             steps = self.with_fixes(passed)
         return passed
 
-    def mention_fixes(self, culprit: ApplyResult, merged: str, fixed: str) -> ApplyResult:
+    def mention_fixes(self, culprit: ApplyResult, merged: Tree, fixed: Tree) -> ApplyResult:
         """Without this, the lane could not reproduce the failure."""
         names = self.ledger.git.changes(merged, fixed)
         if not names:
@@ -8851,7 +8879,7 @@ class Examiner:
         own = [index for index, step in enumerate(changing) if trial_of(step.candidate) == trial]
         return range(own[0], len(changing)) if own else range(0)
 
-    def failure(self, trial: Trial, lanes: Sequence[Candidate], tree: str) -> str | None:
+    def failure(self, trial: Trial, lanes: Sequence[Candidate], tree: Tree) -> str | None:
         """The end of a check's output, if it fails on a tree that has the work of these lanes."""
         owners = [lane for lane in lanes if trial_of(lane) == trial]
         if any(tree in owner.status.record.green_trees for owner in owners):
@@ -8871,7 +8899,7 @@ class Examiner:
             merged = listing([lane.status.lane.name for lane in lanes], 4)
             warn(f"running `{one_line(trial.check, 100)}` on a copy of your files, merged with: {merged}")
 
-    def examine(self, host: Candidate, tree: str) -> str | None:
+    def examine(self, host: Candidate, tree: Tree) -> str | None:
         lane = host.status.lane
         borrow = can_lend(Worktree(lane), host.work)
         result = self.run(host, tree, borrow)
@@ -8891,13 +8919,13 @@ class Examiner:
             note(lane, green_trees=[*read_record(lane).green_trees[-9:], tree])
         return None
 
-    def run(self, host: Candidate, tree: str, borrow: bool) -> TrialResult:
-        ours = commit_snapshot(self.ledger.git, self.ledger.snapshot.tree)
+    def run(self, host: Candidate, tree: Tree, borrow: bool) -> TrialResult:
+        start = commit_snapshot(self.ledger.git, self.ledger.snapshot.tree)
         caller = os.getpid()
-        answer = see_through(host.status.lane, lambda: run_trial(host, ours, tree, borrow, caller)._asdict())
+        answer = see_through(host.status.lane, lambda: run_trial(host, start, tree, borrow, caller)._asdict())
         return TrialResult(**answer)
 
-    def fixes_in(self, result: TrialResult, tree: str) -> dict[str, Difference]:
+    def fixes_in(self, result: TrialResult, tree: Tree) -> dict[str, Difference]:
         """What a passing check, such as a formatter, changed in the files that are to land."""
         if result.stop:
             return {}
@@ -8905,7 +8933,7 @@ class Examiner:
         incoming = git.changes(self.ledger.ours, tree)
         return {name: change for name, change in git.changes(result.before, result.after).items() if name in incoming}
 
-    def tell_of_reset(self, lane: Lane, result: TrialResult, tree: str) -> None:
+    def tell_of_reset(self, lane: Lane, result: TrialResult, tree: Tree) -> None:
         """An edit in a folder while it is lent looks like the check's, and is undone with the loan."""
         git = self.ledger.git
         undone = git.changes(result.before, result.after).keys() - self.fixes_in(result, tree).keys()
@@ -8930,7 +8958,7 @@ class Examiner:
 # ---- Landing it
 
 
-def commit_landing(git: Git, step: MergeStep) -> str:
+def commit_landing(git: Git, step: MergeStep) -> Commit:
     """The commit for Part.LANDED. If the lane has landed before, this covers both times."""
     work = step.candidate.work
     earlier = work.landed
@@ -8956,7 +8984,7 @@ def land(ledger: Ledger, steps: Sequence[MergeStep], undo: bool) -> Json:
     except InTheWay as obstacle:
         return {"name": obstacle.name, "why": obstacle.why}
 
-    refs: dict[str, str | None] = {}
+    refs: dict[str, Commit | None] = {}
     for step in steps:
         work = step.candidate.work
         if undo:
@@ -9149,7 +9177,7 @@ class Dropped(NamedTuple):
     """A result that the checkout does not hold unchanged, and whose ref has been deleted."""
 
     lane: str
-    commit: str
+    commit: Commit
     was_delivered: bool  # the checkout has it in a later form
 
 
