@@ -152,10 +152,10 @@ CHILD_FLAGS = ("PI_MINIMAL_DISPATCH_CHILD", "PI_TASK_DISPATCHER_WORKER")  # set 
 # A wave's files are named <wave><suffix>.
 MANIFEST = "-manifest.json"
 GUARD_FILE = "-guard.mjs"
-TURNS = ".turns"
+QUEUES = ".turns"  # a turn here is a place in a queue, and no reply of a model
 SPENT = ".spent"
 TOLD = ".told"  # the calling pi has been told that the wave has ended
-WAVE_FILES = (TURNS, SPENT, TOLD, GUARD_FILE, MANIFEST)
+WAVE_FILES = (QUEUES, SPENT, TOLD, GUARD_FILE, MANIFEST)
 
 # A lane's files are named <wave>-<lane><suffix>.
 BRIEF = ".brief.md"
@@ -962,7 +962,7 @@ function fence({ toolName, input }, cwd) {
   return { block: true, reason: `That is not yours. Use ${join(worktree, relative(repo, trespass))}` };
 }
 
-// ---- Limits ----
+// ---- The gentle limits: those that let a lane write a checkpoint. The supervisor keeps the hard ones. ----
 
 // BOOTING -> WORKING <-> RESTING. At a limit: WORKING -> (INTERRUPTED ->) (ASKED ->) STOPPED. From any: CLOSING.
 const Phase = Object.freeze({
@@ -1004,7 +1004,7 @@ class Purse {
   }
 }
 
-class Limits {
+class GentleLimits {
   phase = Phase.BOOTING;
   reached = undefined; // the first limit that the lane has reached
   turns = 0;
@@ -1201,7 +1201,7 @@ class Guard {
     }
 
     if (history) keepToolOrder(this.pi, history);
-    this.limits = new Limits(this.pi, context, startedAt);
+    this.limits = new GentleLimits(this.pi, context, startedAt);
     this.prompt = new Prompt(context, history);
     const { cacheKey, cwd } = this.prompt;
     report(this.pi, { armed: true, thinking: this.pi.getThinkingLevel(), cacheKey, cwd });
@@ -4164,7 +4164,7 @@ class Queues:
     """
 
     def __init__(self, wave: Wave, place: int) -> None:
-        self.descriptor = open_own(wave.file(TURNS), os.O_RDWR | os.O_CREAT)
+        self.descriptor = open_own(wave.file(QUEUES), os.O_RDWR | os.O_CREAT)
         self.place = place
         self.places = len(wave.lanes) + 1
 
@@ -6801,7 +6801,7 @@ def newest_lanes(wave: Wave, names: Sequence[str]) -> Iterator[list[Status]]:
 
 # ==== Supervisor ======================================================================================================
 
-SNAPSHOT_GAP = 10  # seconds between the tool_execution_update lines that are kept
+TOOL_UPDATE_GAP = 10  # seconds between the tool_execution_update lines that are kept
 LONGEST_SEAL = 300  # for which neither the deadline nor a kill interrupts a seal
 HEAD_START = 0.03  # for the caller to take in a dispatch's result before booting lanes fill every core
 STALL = 3  # for which a slot may stay free before lanes pass the one at the front, which must be suspended
@@ -6961,21 +6961,21 @@ def guard_settings(wave: Wave, lane: Lane, record: Record) -> Json:
 
 
 class Relay:
-    """Copies pi's events to disk and into a Progress. Of a chatty tool's snapshots, it keeps one now and then."""
+    """Copies pi's events to disk and into a Progress. Of a chatty tool's updates, it keeps one now and then."""
 
     def __init__(self, path: str) -> None:
         self.descriptor = open_own(path, os.O_WRONLY | os.O_APPEND)
         self.scanner = Scanner()
         self.held = b""  # the start of a line that is still too short to judge
         self.keeping: bool | None = None  # for the line in progress
-        self.next_snapshot = 0.0
+        self.next_update = 0.0
 
     def keeps(self, start_of_line: bytes) -> bool:
         if not start_of_line.startswith(TOOL_UPDATE):
             return True
-        if time.monotonic() < self.next_snapshot:
+        if time.monotonic() < self.next_update:
             return False
-        self.next_snapshot = time.monotonic() + SNAPSHOT_GAP
+        self.next_update = time.monotonic() + TOOL_UPDATE_GAP
         return True
 
     def feed(self, chunk: bytes) -> None:
@@ -7783,9 +7783,9 @@ def create_lane(order: Order, opening: Opening | None, undo: ExitStack) -> tuple
 def make_work_dir(folder: str) -> None:
     """A folder that is the default, or that pmd makes, hides itself from git and from pi's grep."""
     with refusing(f"create {folder}", "choose another --work-dir"):
-        is_ours = not os.path.isdir(folder) or folder.endswith("/" + DEFAULT_WORK_DIR)
+        must_hide = not os.path.isdir(folder) or folder.endswith("/" + DEFAULT_WORK_DIR)
         os.makedirs(folder, 0o700, exist_ok=True)
-    if is_ours:
+    if must_hide:
         hide_work_dir(folder)
 
 
@@ -7824,7 +7824,7 @@ def create_wave(manifest: IO[bytes], plan: Plan, openings: Mapping[str, Opening]
     with ExitStack() as undo:
         undo.callback(remove, plan.wave.file(MANIFEST))
         wave = save_manifest(manifest, plan.wave)  # first, so that `release` finds what a dispatch leaves if it dies
-        for suffix, content in ((GUARD_FILE, GUARD), (TURNS, ""), (SPENT, "")):
+        for suffix, content in ((GUARD_FILE, GUARD), (QUEUES, ""), (SPENT, "")):
             create(wave.file(suffix), [content.encode()])
             undo.callback(remove, wave.file(suffix))
 
@@ -7945,7 +7945,7 @@ def lanes_to_resume(statuses: Sequence[Status], are_named: bool) -> list[Status]
 LARGEST_IN_PATCH = 50 * 2**20  # bytes of one file; git needs twice as much memory to put it into a patch
 
 
-def is_ours(path: str) -> bool:
+def is_as_written(path: str) -> bool:
     """Whether an artifact or a patch is as pmd wrote it."""
     return not os.path.islink(path) and checksum(path) == read_text(path + RECEIPT)
 
@@ -7960,7 +7960,7 @@ def is_uncollected(lane: Lane, record: Record) -> bool:
 
 
 @contextmanager
-def delivering(lane: Lane, suffix: str) -> Iterator[IO[bytes]]:
+def writing_with_receipt(lane: Lane, suffix: str) -> Iterator[IO[bytes]]:
     """Write an artifact or a patch, and then its receipt. A file that the user has edited stays."""
     path = lane.path(suffix)
     draft = lane.path(DRAFT)
@@ -7972,11 +7972,11 @@ def delivering(lane: Lane, suffix: str) -> Iterator[IO[bytes]]:
 
         receipt = checksum(draft)
         is_same = os.path.isfile(path) and not os.path.islink(path) and checksum(path) == receipt
-        if os.path.lexists(path) and not is_same and not is_ours(path):
+        if os.path.lexists(path) and not is_same and not is_as_written(path):
             raise Refusal(f"{path} holds text that pmd did not write; move it, and collect again")
         if not is_same:
             os.replace(draft, path)
-        if not is_ours(path):
+        if not is_as_written(path):
             replace(path + RECEIPT, receipt, draft)
 
 
@@ -8007,7 +8007,7 @@ def write_patch(lane: Lane, git: Git, base: Tree, tree: Tree) -> list[str]:
     without_large = git.take(tree, base, large)
 
     # As plumbing, diff-tree ignores the user's settings, such as colour and prefixes.
-    with delivering(lane, PATCH) as file:
+    with writing_with_receipt(lane, PATCH) as file:
         if without_large != base:
             git.run("diff-tree", "-r", "--patch", "--full-index", "--binary", base, without_large, into=file)
         if large:
@@ -8097,7 +8097,7 @@ def collect_lane(follower: Follower, ledgers: Ledgers, with_text: bool) -> Colle
     data = text.encode(errors="replace")  # a model can emit half of a surrogate pair
     artifact = None
     with faults.gather():
-        with delivering(lane, ARTIFACT) as file:
+        with writing_with_receipt(lane, ARTIFACT) as file:
             file.write(data)
         artifact = lane.path(ARTIFACT)
 
@@ -8237,7 +8237,7 @@ class InTheWay(Exception):
 
 
 Fingerprint = list[int]
-NOT_OURS = "is an untracked or ignored file of yours; move it away"
+BELONGS_TO_USER = "is an untracked or ignored file of yours; move it away"
 CHANGED_MEANWHILE = "changed while it was being merged; apply again"
 
 
@@ -8394,7 +8394,7 @@ class Stage:
         except FileNotFoundError:
             raise InTheWay(name, CHANGED_MEANWHILE) from None
         except OSError:
-            raise InTheWay(name, NOT_OURS if change.is_added else CHANGED_MEANWHILE) from None
+            raise InTheWay(name, BELONGS_TO_USER if change.is_added else CHANGED_MEANWHILE) from None
 
     def prune(self, name: str) -> None:
         """Remove the folders that a file has left empty, but not the one that the caller's shell is in."""
@@ -8653,7 +8653,7 @@ def merge_lane(candidate: Candidate, ledger: Ledger, manner: Manner) -> MergeSte
     blocked = untracked_in_the_way(ledger, base, merged)
     hidden = [name for name in blocked if name not in ledger.snapshot.untracked and is_file(f"{git.folder}/{name}")]
     if hidden:  # no snapshot has these, so the lane could never be shown the conflict
-        return ApplyResult(status, Fate.BLOCKED, f"left out: {listing(hidden)} {NOT_OURS}", hidden, hidden)
+        return ApplyResult(status, Fate.BLOCKED, f"left out: {listing(hidden)} {BELONGS_TO_USER}", hidden, hidden)
     if blocked or (conflicts and not manner.allow_conflicts):
         return conflict_result(status, conflicts, blocked, manner)
     return MergeStep(candidate, base, ledger.ours, merged.tree, conflicts)
@@ -8863,7 +8863,7 @@ class Examiner:
         for trial in unique(filter(None, map(trial_of, lanes))):
             if self.failure(trial, lanes, changing[-1].after) is None:
                 continue
-            for index in self.suspects(trial, standing, changing):
+            for index in self.steps_to_try(trial, standing, changing):
                 step = changing[index]
                 output = self.failure(trial, lanes[: len(standing) + index + 1], step.after)
                 if output is not None:
@@ -8872,7 +8872,7 @@ class Examiner:
                     return ApplyResult(culprit, Fate.RED_CHECK, message, check=trial.check, check_output=output)
         return None
 
-    def suspects(self, trial: Trial, standing: Sequence[Candidate], changing: Sequence[MergeStep]) -> range:
+    def steps_to_try(self, trial: Trial, standing: Sequence[Candidate], changing: Sequence[MergeStep]) -> range:
         """The steps that may have turned a check red: all if it was green, or else those from its own lane on."""
         if trial in map(trial_of, standing) and self.failure(trial, standing, self.ledger.ours) is None:
             return range(len(changing))
@@ -9318,7 +9318,7 @@ def delete_wave(wave: Wave, statuses: Sequence[Status], ledgers: Ledgers) -> Rel
     delivered = [lane.path(suffix) for lane in wave.lanes for suffix in (ARTIFACT, PATCH)]
     own = [lane.path(suffix) for suffix in LANE_FILES for lane in wave.lanes]
     with holding(wave, fcntl.LOCK_EX):
-        for path in [*filter(is_ours, delivered), *own, *map(wave.file, WAVE_FILES)]:
+        for path in [*filter(is_as_written, delivered), *own, *map(wave.file, WAVE_FILES)]:
             remove(path)
     return Release(wave.name, list(filter(os.path.lexists, delivered)), list(filter(None, removed)))
 
