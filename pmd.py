@@ -37,6 +37,7 @@ Inside pi, the guard keeps the gentler limits: turns, costs, and the time for a 
 A *seal* decides which of a worktree's changed files are the lane's work, and commits those.
 The *sweep* ends what the steps left running, unless --keep-background spares it. It finds those processes by
 their ancestry and by the lane's *mark*, an id in their environment.
+If a supervisor dies, the next call that waits for its lane forks a *stand-in*, which sweeps and seals for it.
 
 A change's way
 --------------
@@ -3696,7 +3697,7 @@ def holding(wave: Wave, how: int = fcntl.LOCK_SH) -> Iterator[None]:
 
 @contextmanager
 def editing(wave: Wave) -> Iterator[None]:
-    """Let one call at a time collect, check, apply, resume or release a wave. No other call waits for this lock."""
+    """Wait until no other call collects, checks, applies, resumes or releases a wave. Other commands never wait."""
     with ExitStack() as stack:
         with suppress(OSError):  # a dispatch or a release was cut off, or the disk is read-only
             lock = open_on(stack, wave.file(GUARD_FILE), "r+b")
@@ -4078,7 +4079,7 @@ def fork(lane: Lane, action: Callable[[], object], keep: Iterable[int] = ()) -> 
         os._exit(1)
 
 
-def see_through(lane: Lane, action: Callable[[], Json], keep: Iterable[int] = ()) -> Json:
+def run_unbroken(lane: Lane, action: Callable[[], Json], keep: Iterable[int] = ()) -> Json:
     """The answer of an action that must not be left half done. It runs in a fork, which outlives a killed caller."""
     reader, writer = os.pipe()
 
@@ -5182,7 +5183,7 @@ class Worktree:
         return self.has_deed() and os.path.isdir(self.path) and os.path.realpath(self.path) == self.path
 
     def has_deed(self) -> bool:
-        """The deed names the lane's record. Where that has gone, the project was moved, and this lane takes over."""
+        """The deed names the lane's record. If that has gone, the project was moved, so the deed is signed anew."""
         if not os.path.isfile(self.deed):
             return False
         holder = os.fsdecode(read_own(self.deed))
@@ -6207,7 +6208,7 @@ def upgrade(wave: Wave, lane: Lane) -> None:
         upgrade_format_2(wave, lane)
 
 
-def sealed_work(wave: Wave, lane: Lane) -> Work:
+def seal_and_read_work(wave: Wave, lane: Lane) -> Work:
     """An ended lane's work. If it could not be sealed at the time, that is tried again."""
     upgrade(wave, lane)
     if read_record(lane).step_to_seal:
@@ -6608,7 +6609,7 @@ def stand_in(wave: Wave, lane: Lane) -> None:
 
     if lane.site:
         with suppress(Refusal):  # collect tries again, and says why not
-            sealed_work(wave, lane)
+            seal_and_read_work(wave, lane)
     if not record.ended_at and not record.rechecked:
         leave_bill(wave, lane, read_progress(lane))
     close_lane(wave, lane, leftovers)
@@ -6630,9 +6631,8 @@ class Follower:
         now = time.time()
         age = None
         with refusing(f"read {self.lane.path('.*')}", "they must be plain files of yours"):
-            record, alive = liveness(
-                self.wave, self.lane
-            )  # first: a lane that was dead then has written all its events
+            # This comes first, since a lane that was dead then has written all of its events.
+            record, alive = liveness(self.wave, self.lane)
             progress = self.catch_up()
             err_tail = read_text(self.lane.path(ERR), -1000).strip()
             lane = with_title(with_current_check(self.lane, record))
@@ -6641,8 +6641,8 @@ class Follower:
                     age = round(max(0, now - os.path.getmtime(lane.path(EVENTS))), 1)
         return Status(self.wave, lane, progress, record, alive, err_tail, age, now)
 
-    def see_to_end(self, patience: float = 0) -> bool:
-        """Start a stand-in, once, if the supervisor is gone. Says whether the lane has ended and has been swept."""
+    def await_or_take_over(self, patience: float = 0) -> bool:
+        """Wait a little for the lane to end and be swept, and say whether it has. A dead supervisor gets a stand-in."""
         path = self.lane.path(LOCK)
         if is_locked(path, patience):
             return False
@@ -6692,7 +6692,7 @@ def ticks(followers: Sequence[Follower], seconds: float, interval: float, any_wi
     next_tick = 0.0
     pending = list(followers)
     while True:
-        pending = [follower for follower in pending if not follower.see_to_end()]
+        pending = [follower for follower in pending if not follower.await_or_take_over()]
         now = time.monotonic()
         if not pending or now >= end or (any_will_do and len(pending) < len(followers)):
             return
@@ -6702,7 +6702,7 @@ def ticks(followers: Sequence[Follower], seconds: float, interval: float, any_wi
 
         # Watching one lock is enough, unless any lane will do. Then the others are looked at often.
         pause = 0.02 + len(pending) / 2000 if any_will_do else 1
-        pending[0].see_to_end(max(0.001, min(pause, next_tick - now, end - now)))
+        pending[0].await_or_take_over(max(0.001, min(pause, next_tick - now, end - now)))
 
 
 def await_sweep(followers: Sequence[Follower]) -> None:
@@ -7239,7 +7239,7 @@ class Supervisor:
 
     def run_command(self, line: str, failure: Stop, feed: str = "") -> None:
         environment = lane_environment(self.lane, read_record(self.lane).start)
-        with dead_mans_switch(self.lane, lambda: Follower(self.wave, self.lane).see_to_end(patience=1)):
+        with dead_mans_switch(self.lane, lambda: Follower(self.wave, self.lane).await_or_take_over(patience=1)):
             self.watcher.run_command(self.lane, line, environment, failure, feed)
 
     def set_up(self) -> None:
@@ -7712,7 +7712,7 @@ def open_worktrees(orders: Sequence[Order]) -> tuple[dict[str, Opening], list[st
 
         ledger = ledgers.of(lane)
         if order.source and order.carries_work:
-            work = sealed_work(order.source.wave, order.source.lane)
+            work = seal_and_read_work(order.source.wave, order.source.lane)
             openings[lane.name] = open_continuation(lane, order.source.lane, work, ledger)
             continue
 
@@ -8032,7 +8032,7 @@ def change_notes(record: Record, large: Sequence[str], carries: bool) -> Iterato
 
 
 def collect_change(wave: Wave, lane: Lane, ledgers: Ledgers) -> Change:
-    work = sealed_work(wave, lane)
+    work = seal_and_read_work(wave, lane)
     record = read_record(lane)
     ledger = ledgers.of(lane)
     git = ledger.git.setting(f"core.bigFileThreshold={LARGEST_IN_PATCH}")
@@ -8121,7 +8121,7 @@ def is_unapplied(status: Status, ledgers: Ledgers) -> bool:
     if status.record.step_to_seal and os.path.lexists(lane.path(LOCK)):  # its leftovers may still be writing
         return True
     try:
-        return not ledgers.of(lane).has_work(sealed_work(status.wave, lane))
+        return not ledgers.of(lane).has_work(seal_and_read_work(status.wave, lane))
     except Refusal:
         return True
 
@@ -8178,7 +8178,7 @@ def require_checkable(status: Status, settings: Settings) -> None:
         raise Refusal(f"{not_mine(wave)}; to check the folder {lane.cwd}, run this there")
 
     if lane.site:
-        sealed_work(wave, lane)
+        seal_and_read_work(wave, lane)
         if not Worktree(lane).is_held() and os.path.lexists(lane.site.path):
             raise Refusal(f"a continuation has taken over the folder of {lane.address}; check that lane instead")
 
@@ -8548,7 +8548,7 @@ def choose(status: Status, ledger: Ledger, manner: Manner) -> Candidate | ApplyR
     if status.alive or (is_unwanted and not status.record.successor):
         return skip(status)
 
-    candidate = Candidate(status, sealed_work(status.wave, status.lane))
+    candidate = Candidate(status, seal_and_read_work(status.wave, status.lane))
     ledger.include_omitted_files(candidate.work)
     present = is_present(candidate, ledger, manner)
     if is_unwanted and not present:
@@ -8567,7 +8567,7 @@ def choose(status: Status, ledger: Ledger, manner: Manner) -> Candidate | ApplyR
 def choose_for_undo(status: Status, ledger: Ledger, manner: Manner) -> Candidate | ApplyResult:
     if status.alive:
         return skip(status)
-    work = sealed_work(status.wave, status.lane)
+    work = seal_and_read_work(status.wave, status.lane)
     if not work.landed and not manner.are_named:
         return ApplyResult(status, Fate.SKIPPED, "left out, as it was not applied")
     ledger.include_omitted_files(work)
@@ -8922,7 +8922,7 @@ class Examiner:
     def run(self, host: Candidate, tree: Tree, borrow: bool) -> TrialResult:
         start = commit_snapshot(self.ledger.git, self.ledger.snapshot.tree)
         caller = os.getpid()
-        answer = see_through(host.status.lane, lambda: run_trial(host, start, tree, borrow, caller)._asdict())
+        answer = run_unbroken(host.status.lane, lambda: run_trial(host, start, tree, borrow, caller)._asdict())
         return TrialResult(**answer)
 
     def fixes_in(self, result: TrialResult, tree: Tree) -> dict[str, Difference]:
@@ -8999,7 +8999,7 @@ def land(ledger: Ledger, steps: Sequence[MergeStep], undo: bool) -> Json:
 
 def land_or_blame(ledger: Ledger, steps: Sequence[MergeStep], manner: Manner, lock: int) -> ApplyResult | None:
     """Land all of these steps, or give the lane that a file of the user's is in the way of."""
-    obstacle = see_through(steps[0].candidate.status.lane, partial(land, ledger, steps, manner.undo), keep=[lock])
+    obstacle = run_unbroken(steps[0].candidate.status.lane, partial(land, ledger, steps, manner.undo), keep=[lock])
     if not obstacle:
         return None
 
@@ -9213,7 +9213,7 @@ def losses(status: Status, ledgers: Ledgers) -> Iterator[str]:
     if not find_work(lane) and not worktree.is_held() and os.path.lexists(lane.path(RELEASING)):
         return
 
-    work = sealed_work(wave, lane)
+    work = seal_and_read_work(wave, lane)
     if not status.record.passed_over and not ledgers.of(lane).has_work(work):
         yield f"lane {lane.name} has unapplied work; {way_to_deliver(status)}"
 
