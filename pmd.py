@@ -8676,6 +8676,7 @@ def merge_in_order(
 
 
 # ---- Checking the merge
+# A *trial* is one run of --prepare and --check on merged files, in a worktree.
 
 
 def trial_lane(lane: Lane) -> Lane:
@@ -8786,8 +8787,8 @@ def explained_output(lane: Lane, result: TrialResult, in_new_folder: bool) -> st
     return result.output
 
 
-class Trial(NamedTuple):
-    """What makes two lanes' checks the same."""
+class CheckKey(NamedTuple):
+    """Lanes with the same key share one trial, which has the answer and the PMD_INDEX of one of them."""
 
     check: str
     prepare: str | None
@@ -8810,12 +8811,12 @@ def may_read_item(commands: str, folder: str, repo: str) -> bool:
     return bool(Git.of(repo).ask("grep", "--untracked", "-IlF", "PMD_ITEM"))
 
 
-def trial_of(candidate: Candidate) -> Trial | None:
+def check_key(candidate: Candidate) -> CheckKey | None:
     lane = candidate.status.lane
     if not lane.check:
         return None
     is_own = lane.item and may_read_item(f"{lane.check} {lane.prepare}", lane.origin, Worktree(lane).repo)
-    return Trial(lane.check, lane.prepare, lane.origin, lane.item if is_own else None)
+    return CheckKey(lane.check, lane.prepare, lane.origin, lane.item if is_own else None)
 
 
 class Examiner:
@@ -8826,7 +8827,7 @@ class Examiner:
     def __init__(self, ledger: Ledger, present: Sequence[Candidate]) -> None:
         self.ledger = ledger
         self.present = present  # lanes whose work the checkout has already; their checks must stay green
-        self.failures: dict[tuple[Trial, Tree], str | None] = {}
+        self.failures: dict[tuple[CheckKey, Tree], str | None] = {}
         self.fixes: dict[Tree, dict[str, Difference]] = defaultdict(dict)  # what passing checks changed
 
     def pass_checks(self, merged: Sequence[MergeStep]) -> Sequence[MergeStep] | ApplyResult:
@@ -8860,44 +8861,44 @@ class Examiner:
 
         standing = [*self.present, *(step.candidate for step in steps if step.after == step.before)]
         lanes = [*standing, *(step.candidate for step in changing)]
-        for trial in unique(filter(None, map(trial_of, lanes))):
-            if self.failure(trial, lanes, changing[-1].after) is None:
+        for key in unique(filter(None, map(check_key, lanes))):
+            if self.failure(key, lanes, changing[-1].after) is None:
                 continue
-            for index in self.steps_to_try(trial, standing, changing):
+            for index in self.steps_to_try(key, standing, changing):
                 step = changing[index]
-                output = self.failure(trial, lanes[: len(standing) + index + 1], step.after)
+                output = self.failure(key, lanes[: len(standing) + index + 1], step.after)
                 if output is not None:
-                    message = f"left out: with it merged, `{one_line(trial.check, 80)}` fails"
+                    message = f"left out: with it merged, `{one_line(key.check, 80)}` fails"
                     culprit = step.candidate.status
-                    return ApplyResult(culprit, Fate.RED_CHECK, message, check=trial.check, check_output=output)
+                    return ApplyResult(culprit, Fate.RED_CHECK, message, check=key.check, check_output=output)
         return None
 
-    def steps_to_try(self, trial: Trial, standing: Sequence[Candidate], changing: Sequence[MergeStep]) -> range:
+    def steps_to_try(self, key: CheckKey, standing: Sequence[Candidate], changing: Sequence[MergeStep]) -> range:
         """The steps that may have turned a check red: all if it was green, or else those from its own lane on."""
-        if trial in map(trial_of, standing) and self.failure(trial, standing, self.ledger.ours) is None:
+        if key in map(check_key, standing) and self.failure(key, standing, self.ledger.ours) is None:
             return range(len(changing))
-        own = [index for index, step in enumerate(changing) if trial_of(step.candidate) == trial]
+        own = [index for index, step in enumerate(changing) if check_key(step.candidate) == key]
         return range(own[0], len(changing)) if own else range(0)
 
-    def failure(self, trial: Trial, lanes: Sequence[Candidate], tree: Tree) -> str | None:
-        """The end of a check's output, if it fails on a tree that has the work of these lanes."""
-        owners = [lane for lane in lanes if trial_of(lane) == trial]
+    def failure(self, key: CheckKey, lanes: Sequence[Candidate], tree: Tree) -> str | None:
+        """None if a check passes on a tree that has the work of these lanes. Else its output, which may be empty."""
+        owners = [lane for lane in lanes if check_key(lane) == key]
         if any(tree in owner.status.record.green_trees for owner in owners):
             return None
 
-        if (trial, tree) not in self.failures:
+        if (key, tree) not in self.failures:
             with_folders = [owner for owner in owners if Worktree(owner.status.lane).is_held()]
-            self.announce(trial, lanes)
-            self.failures[trial, tree] = self.examine((with_folders or owners)[-1], tree)
-        return self.failures[trial, tree]
+            self.announce(key, lanes)
+            self.failures[key, tree] = self.examine((with_folders or owners)[-1], tree)
+        return self.failures[key, tree]
 
     @staticmethod
-    def announce(trial: Trial, lanes: Sequence[Candidate]) -> None:
-        if trial.item:
-            warn(f"checking the merged files for {one_line(trial.item, 100)}")
+    def announce(key: CheckKey, lanes: Sequence[Candidate]) -> None:
+        if key.item:
+            warn(f"checking the merged files for {one_line(key.item, 100)}")
         else:
             merged = listing([lane.status.lane.name for lane in lanes], 4)
-            warn(f"running `{one_line(trial.check, 100)}` on a copy of your files, merged with: {merged}")
+            warn(f"running `{one_line(key.check, 100)}` on a copy of your files, merged with: {merged}")
 
     def examine(self, host: Candidate, tree: Tree) -> str | None:
         lane = host.status.lane
