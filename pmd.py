@@ -5907,6 +5907,16 @@ def set_up_worktree(lane: Lane) -> None:
 
 
 # ==== Delivery ========================================================================================================
+# The checkout has a lane's work if merging its result would change nothing. Continuations make that harder.
+# Say that lane A made the change a, and its continuation B adds the change b:
+#
+#                                          B's start     B's result         B's `bare`
+#     a was unapplied when B began         files         files + a + b      files
+#     a had been applied by then           files + a     files + a + b      files
+#
+# B `carries` the result of A either way, and is its *heir*. From `bare` to B's result is all the work of both.
+# So if the checkout has that, it has A's work too, even where b has rewritten a.
+# If a is applied only after B began, B's start would make a look like a conflict. `base_of` then gives files + a.
 
 
 class Family:
@@ -5946,7 +5956,7 @@ class Ledger:
         self.snapshot = snapshot
         self.git = Git.of(snapshot.repo)
         self.family = Family(self.git)
-        self.ours = snapshot.tree
+        self.ours = snapshot.tree  # each question about a lane may add files to it; see `include_omitted_files`
         self.known = snapshot.tracked.names | snapshot.untracked  # the names that `ours` has right
         self.pending_results: frozenset[Commit] = frozenset()  # that are in `ours`, but not yet in the checkout
 
@@ -5975,13 +5985,16 @@ class Ledger:
     def once_landed(self, result: Commit) -> bool:
         return result in self.pending_results or result in self.family.landed
 
-    def merge_adds_nothing(self, base: Tree, tree: Tree, result: Commit) -> bool:
-        """Whether merging a result would change nothing. Conflicts alone mean that the user reworded what landed."""
+    def contains(self, base: Tree, tree: Tree, result: Commit) -> bool:
+        """Whether the checkout has the change from `base` to a result's tree, as it is or reworded after it landed."""
         merged = merge(self.git, base, self.ours, tree)
         if not merged.conflicts:
             return merged.tree == self.ours
-        only_conflicts = self.git.changes(self.ours, merged.tree).keys() <= set(merged.conflicts)
-        return only_conflicts and self.once_landed(result) and not self.was_thrown_away(result, merged.conflicts)
+
+        missing_files = self.git.changes(self.ours, merged.tree).keys() - set(merged.conflicts)
+        if missing_files or not self.once_landed(result):
+            return False
+        return not self.was_thrown_away(result, merged.conflicts)
 
     def was_thrown_away(self, result: Commit, conflicts: Sequence[str]) -> bool:
         """Whether these files are as they were before `apply` wrote conflict markers into them."""
@@ -6001,7 +6014,7 @@ class Ledger:
         for earlier in (*own_earlier, *work.carried):
             its_start = tree_of(self.git, Commit(f"{earlier}^"))
             its_tree = tree_of(self.git, earlier)
-            if self.merge_adds_nothing(its_start, its_tree, earlier):
+            if self.contains(its_start, its_tree, earlier):
                 merged = merge(self.git, its_start, start, its_tree)
                 if not merged.conflicts:
                     return merged.tree
@@ -6010,16 +6023,19 @@ class Ledger:
     def has_work(self, work: Work) -> bool:
         """Whether the checkout has a lane's work, itself or as a continuation has carried it on."""
         self.include_omitted_files(work)
-        if self.merge_adds_nothing(self.base_of(work), work.tree, work.result):
+        if self.contains(self.base_of(work), work.tree, work.result):
             return True
         return any(map(self.has_all_carried_by, self.family.heirs.get(work.result, ())))
 
     def has_all_carried_by(self, heir: Work) -> bool:
         """A continuation that has erased all of its source's work does not speak for that."""
         self.include_omitted_files(heir)
-        return bool(heir.bare and heir.bare != heir.tree and self.merge_adds_nothing(heir.bare, heir.tree, heir.result))
+        if not heir.bare or heir.bare == heir.tree:
+            return False
+        return self.contains(heir.bare, heir.tree, heir.result)
 
     def has_work_verbatim(self, work: Work) -> bool:
+        """Whether the checkout has a lane's work just as the lane left it."""
         self.include_omitted_files(work)
         return merge(self.git, tree_of(self.git, work.start), self.ours, work.tree) == Merge(self.ours)
 
