@@ -3196,12 +3196,13 @@ def next_steps(wave: Wave, results: Sequence[Collected], job: Wave) -> Iterator[
         else:
             ready[name] = result.change.files
     contested = [name for name, lanes in Counter(chain(*ready.values())).items() if lanes > 1]
+    take_all = job.command("apply") if is_whole_wave else job.command("apply", *ready)
     if contested:
         take_one = job.command("apply", "LANE")
         yield f"Several lanes change {listing(contested, 3)}. If they are alternatives, take only one: {take_one}"
-    if ready:
-        names = [] if is_whole_wave else list(ready)
-        yield f"Apply: {job.command('apply', *names)}"
+        yield f"If they belong together: {take_all}"
+    elif ready:
+        yield f"Apply: {take_all}"
 
     unfinished = [result.status for result in current if result.status.needs_resume]
     mendable = [status for status in unfinished if not is_context_full(status.progress)]
@@ -3314,7 +3315,9 @@ def checkpoint(status: Status, brief: str) -> str:
         "Files written by edit or write": bullets(name.replace("\n", " ") for name in progress.written),
         "Effects on disk": f"May remain in {lane.cwd}, from {listing(risky)}. Nothing was undone." if risky else "",
     }
-    if not is_context_full(progress):  # or it would fail in the same way
+    if status.record.successor:
+        sections["Since then"] = f"It was resumed as the wave {status.record.successor}."
+    elif not is_context_full(progress):  # or it would fail in the same way
         sections[next_title] = status.wave.command("resume", lane.name, *resume_flags(status.wave, [status]))
     body = [f"## {title}\n{text}\n" for title, text in sections.items() if text]
     return "\n".join([f"# Checkpoint of {lane.address}: not finished\n", *body])
@@ -8513,12 +8516,12 @@ class MergeStep(NamedTuple):
 
 def skip(status: Status) -> ApplyResult:
     if status.alive:
-        return ApplyResult(status, Fate.SKIPPED, "left out: it is still running")
+        return ApplyResult(status, Fate.SKIPPED, "skipped: it is still running")
 
-    message = f"left out: it ended as {status.outcome}"
+    message = f"skipped: it ended as {status.outcome}"
     if status.outcome is Outcome.CHECK_FAILED:
         resume = status.wave.command("resume", status.lane.name, "--wait")
-        message = f"left out: it failed its check, so release will drop its work. To have it mend that: {resume}"
+        message = f"skipped: it failed its check, so release will drop its work. To have it mend that: {resume}"
     return ApplyResult(status, Fate.SKIPPED, message)
 
 
@@ -8585,7 +8588,7 @@ def choose_for_undo(status: Status, ledger: Ledger, manner: Manner) -> Candidate
         return skip(status)
     work = seal_and_read_work(status.wave, status.lane)
     if not work.landed and not manner.are_named:
-        return ApplyResult(status, Fate.SKIPPED, "left out, as it was not applied")
+        return ApplyResult(status, Fate.SKIPPED, "skipped: it was not applied")
     ledger.include_omitted_files(work)
     return Candidate(status, work)
 
@@ -9209,13 +9212,13 @@ def way_to_deliver(status: Status) -> str:
     """The next step for a lane whose work the checkout lacks."""
     wave = status.wave
     lane = status.lane
-    successor = successor_of(wave, status.record)
-    if successor and not has_landed(lane):
-        return f"it was resumed, so finish the wave {successor.name} first"
-
     branch = other_branch([lane])
     if branch and Git.of(Worktree(lane).repo).has_branch(branch):
         return f"it is for another branch, so first run {shlex.join(['git', 'switch', branch])}"
+
+    successor = successor_of(wave, status.record)
+    if successor and not has_landed(lane):
+        return f"it was resumed, so finish the wave {successor.name} first"
 
     verb = "resume" if is_abandoned(status) else "apply"
     return f"run {wave.command(verb, lane.name)}"
@@ -9406,7 +9409,7 @@ def release_lines(home: WorkDir, results: Sequence[Release], are_named: bool) ->
         for dropped in result.dropped:
             address = f"{result.wave}/{dropped.lane}"
             if dropped.was_delivered:
-                yield f"{address} is in your checkout, with later edits. Its own commit was {dropped.commit}"
+                yield f"{address} is in your checkout in a later form, so nothing is lost. Its commit: {dropped.commit}"
             else:
                 yield f"dropped the work of {address}. Until git gc prunes it: git cherry-pick {dropped.commit}"
         if are_named and not result.reasons:

@@ -87,6 +87,24 @@ def test_release_offers_one_remedy_for_work_that_was_resumed(repo):
 
 
 @pytest.mark.slow
+def test_the_checkpoint_of_a_lane_that_was_resumed_names_its_successor_and_no_command(repo):
+    repo.dispatch(fail(400), say("Done."))
+    assert "pmd resume" in repo.artifact()
+
+    repo.run("resume", "w", "--wait")
+
+    assert "resumed as the wave w-2" in repo.artifact() and "pmd resume" not in repo.artifact()
+
+
+@pytest.mark.slow
+def test_lanes_that_may_be_alternatives_get_no_plain_advice_to_apply_them_all(repo):
+    report = run_scripts(repo, a=rounds(repo, "echo a > one.txt"), b=rounds(repo, "echo b > one.txt")).stdout
+
+    assert "take only one: pmd apply w LANE" in report and "If they belong together: pmd apply w\n" in report
+    assert "Apply:" not in report
+
+
+@pytest.mark.slow
 def test_the_total_of_apply_counts_the_lanes_that_changed_nothing(repo):
     run_scripts(repo, a=rounds(repo, "touch new"), b=rounds(repo, "true"))
 

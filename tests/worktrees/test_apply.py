@@ -446,7 +446,7 @@ def test_the_caller_is_told_of_overlaps_of_empty_lanes_and_of_work_that_release_
     assert "Several lanes change one.txt" in report and "a: completed · check passed" in report
     assert "idle: it changed nothing" in repo.run("apply", "w", "idle").stdout
     warning = repo.run("apply", "w", "--json", code=1).stderr
-    assert "bad: left out" in warning and "release will drop" in warning
+    assert "bad: skipped" in warning and "release will drop" in warning
 
 
 def test_a_conflict_that_changes_no_file_is_still_named(repo):
