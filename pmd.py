@@ -5081,7 +5081,7 @@ class Inventory(NamedTuple):
     made: dict[str, str]  # by --prepare or --check. One that the lane then changes becomes its work.
     private: dict[str, str]  # copied, or made by those and ignored. These never become its work.
     strays: list[str]  # the lane's own, which no result can hold
-    from_checks: list[str]  # those of `made` that a check made. A merge must pass without them.
+    from_checks: list[str]  # those of `made` that appeared during a check. A merge must pass without them.
 
 
 class Kind(Enum):
@@ -5819,15 +5819,16 @@ def seal_after_command(worktree: Worktree, work: Work, record: Record) -> Json:
     """Account for what --prepare or --check did. Edits to tracked files go into the result if a check has passed."""
     assert work.seen
     git = Git.of(worktree.repo)
-    had_extra_files = bool(record.strays or worktree.read_inventory().from_checks)
     seen = worktree.record_byproducts(work.seen, after_check=record.step_to_seal is Step.CHECK)
     changed = list(git.changes(work.seen, seen))
 
     if record.step_to_seal is Step.CHECK and record.checked:
         tree = git.take(work.tree, seen, changed)
         save_work(worktree.lane, work, tree, seen)
-        # It may have passed only thanks to what will not land. Nor has it seen what was changed meanwhile.
-        green_trees = [] if had_extra_files or changed else [tree]
+
+        # It may have passed only thanks to files that will not land. Nor has it seen what was changed meanwhile.
+        has_extra_files = record.strays or worktree.read_inventory().from_checks
+        green_trees = [] if has_extra_files or changed else [tree]
         return {"green_trees": green_trees, "prepared": [name for name in record.prepared if name not in changed]}
 
     if record.step_to_seal is Step.CHECK:
@@ -6419,6 +6420,7 @@ class Watcher:
         self.child: Child | None = None
         self.reaps_all = False  # every orphan below this process becomes its child
         self.groups: list[int] = []  # of the commands, whose background jobs may outlive them
+        self.lifeline: int | None = None  # the pipe to a dead man's switch
 
         # A child's death interrupts the sleep in `tick`.
         self.wakeup, writer = os.pipe()
@@ -6513,6 +6515,9 @@ class Watcher:
             child = Child(spawn(argv, env["PWD"], env, stdin=stdin, stdout=log, stderr=log), log)
 
         self.groups.append(child.pid)
+        if self.lifeline is not None:
+            with suppress(BrokenPipeError):
+                os.write(self.lifeline, f"{child.pid}\n".encode())
         self.watch(child)
         return child.code or 0
 
@@ -6524,6 +6529,32 @@ class Watcher:
             raise Stopped(stopped.stop, output=end_of_output(lane)) from None
         if code:
             raise Stopped(failure, f"exited with {code}", end_of_output(lane))
+
+    @contextmanager
+    def dead_mans_switch(self, lane: Lane, action: Callable[[], object]) -> Iterator[None]:
+        """If this process dies within the block, a fork ends the command that runs, and then takes an action.
+
+        A user's command has no guard to end it. It is known by its group, since it may have cleared the lane's mark.
+        """
+        reader, self.lifeline = os.pipe()
+
+        def await_death() -> None:
+            with open(reader) as pipe:
+                last_group = [int(line) for line in pipe][-1:]
+            sweep(lane.mark, self.kill_grace, lambda process: process.group in last_group)
+            action()
+
+        pid = fork(lane, await_death, keep=[reader])
+        os.close(reader)
+        try:
+            yield
+        finally:
+            with suppress(ChildProcessError):  # it has died and been reaped, so its pid may be another's
+                if not os.waitpid(pid, os.WNOHANG)[0]:
+                    os.kill(pid, signal.SIGKILL)
+                    os.waitpid(pid, 0)
+            os.close(self.lifeline)
+            self.lifeline = None
 
     def sweep(self, mark: str) -> int:
         """End all that the steps have left running, and count it."""
@@ -6540,27 +6571,6 @@ class Watcher:
 def end_of_output(lane: Lane) -> str:
     """The end of what the lane's last command printed, without colours."""
     return re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", read_text(lane.path(OUTPUT), -4000))
-
-
-@contextmanager
-def dead_mans_switch(lane: Lane, action: Callable[[], object]) -> Iterator[None]:
-    """Have a fork take an action if this process dies within the block. A user's command has no guard to end it."""
-    lifeline, held = os.pipe()
-
-    def await_death() -> None:
-        os.read(lifeline, 1)
-        action()
-
-    pid = fork(lane, await_death, keep=[lifeline])
-    os.close(lifeline)
-    try:
-        yield
-    finally:
-        with suppress(ChildProcessError):  # it has died and been reaped, so its pid may be another's
-            if not os.waitpid(pid, os.WNOHANG)[0]:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
-        os.close(held)
 
 
 # ==== Following =======================================================================================================
@@ -7258,7 +7268,8 @@ class Supervisor:
 
     def run_command(self, line: str, failure: Stop, feed: str = "") -> None:
         environment = lane_environment(self.lane, read_record(self.lane).start)
-        with dead_mans_switch(self.lane, lambda: Follower(self.wave, self.lane).await_or_take_over(patience=1)):
+        take_over = partial(Follower(self.wave, self.lane).await_or_take_over, patience=1)
+        with self.watcher.dead_mans_switch(self.lane, take_over):
             self.watcher.run_command(self.lane, line, environment, failure, feed)
 
     def set_up(self) -> None:
@@ -8760,11 +8771,6 @@ def run_trial(candidate: Candidate, start: Commit, tree: Tree, borrow: bool, cal
     limits = Limits(status.lane.deadline_sec, lambda: os.getppid() != caller)
     watcher = Watcher(limits, status.wave.kill_grace_ms)
     watcher.adopt_orphans()
-    mark = trial_lane(status.lane).mark
-
-    def clean_up_after_death() -> None:
-        sweep(mark, watcher.kill_grace, lambda _: False)
-        end_trial(status.lane, candidate.work)
 
     with trial_folder(candidate, start, tree, borrow) as worktree:
         lane = trial_lane(status.lane).at(worktree.path)
@@ -8776,7 +8782,7 @@ def run_trial(candidate: Candidate, start: Commit, tree: Tree, borrow: bool, cal
         stop = None
         output = ""
         try:
-            with dead_mans_switch(lane, clean_up_after_death):
+            with watcher.dead_mans_switch(lane, partial(end_trial, status.lane, candidate.work)):
                 if lane.prepare:
                     watcher.run_command(lane, lane.prepare, environment, Stop.PREPARE)
                     work_files = worktree.git.changes(tree_of(worktree.git, start), tree)
@@ -8787,7 +8793,7 @@ def run_trial(candidate: Candidate, start: Commit, tree: Tree, borrow: bool, cal
             stop = stopped.stop
             output = stopped.output
         finally:
-            watcher.sweep(mark)
+            watcher.sweep(lane.mark)
         return TrialResult(before, worktree.tracked_tree(before), stop, output)
 
 
@@ -8995,15 +9001,7 @@ def commit_landing(git: Git, step: MergeStep) -> Commit:
     return wrap(git, earlier.base if earlier else step.base, work.result, old_files, new_files)
 
 
-def land(ledger: Ledger, steps: Sequence[MergeStep], undo: bool) -> Json:
-    """Swap the files, and record that the lanes have landed. Gives the file that is in the way, if one is."""
-    git = ledger.git
-    try:
-        if steps[-1].after != steps[0].before:
-            Stage(git.folder).swap(steps[0].before, steps[-1].after)
-    except InTheWay as obstacle:
-        return {"name": obstacle.name, "why": obstacle.why}
-
+def record_landing(git: Git, steps: Sequence[MergeStep], undo: bool) -> None:
     refs: dict[str, Commit | None] = {}
     for step in steps:
         work = step.candidate.work
@@ -9014,18 +9012,34 @@ def land(ledger: Ledger, steps: Sequence[MergeStep], undo: bool) -> Json:
         was_undone = undo and bool(work.landed or step.after != step.before)
         note(step.candidate.status.lane, undone=was_undone, rejection=None, passed_over=False)
     git.update_refs(refs)
+
+
+def land(ledger: Ledger, steps: Sequence[MergeStep], undo: bool) -> Json:
+    """Swap the files, and record that. Gives the file that is in the way, or why the record is missing."""
+    try:
+        if steps[-1].after != steps[0].before:
+            Stage(ledger.git.folder).swap(steps[0].before, steps[-1].after)
+    except InTheWay as obstacle:
+        return {"name": obstacle.name, "why": obstacle.why}
+
+    try:
+        record_landing(ledger.git, steps, undo)
+    except Refusal as refusal:
+        return {"unrecorded": str(refusal)}
     return {}
 
 
 def land_or_blame(ledger: Ledger, steps: Sequence[MergeStep], manner: Manner, lock: int) -> ApplyResult | None:
     """Land all of these steps, or give the lane that a file of the user's is in the way of."""
-    obstacle = run_unbroken(steps[0].candidate.status.lane, partial(land, ledger, steps, manner.undo), keep=[lock])
-    if not obstacle:
+    reply = run_unbroken(steps[0].candidate.status.lane, partial(land, ledger, steps, manner.undo), keep=[lock])
+    if "unrecorded" in reply:
+        warn(f"your files have been changed, but --undo will need the lanes' names, since {reply['unrecorded']}")
+    if "name" not in reply:
         return None
 
-    name = obstacle["name"]
+    name = reply["name"]
     step = next(step for step in steps if name in ledger.git.changes(step.before, step.after))
-    return ApplyResult(step.candidate.status, Fate.BLOCKED, f"left out: {name} {obstacle['why']}", [name], [name])
+    return ApplyResult(step.candidate.status, Fate.BLOCKED, f"left out: {name} {reply['why']}", [name], [name])
 
 
 def result_of_step(step: MergeStep, ledger: Ledger, manner: Manner) -> ApplyResult:

@@ -81,6 +81,26 @@ def test_a_check_whose_supervisor_is_killed_ends_with_nobody_watching_and_the_qu
     assert outcomes(repo) == {"a": "process_error", "b": "completed"}
 
 
+@pytest.mark.slow
+def test_a_check_that_has_cleared_its_environment_ends_with_its_supervisor_too(repo):
+    working = Gate(repo, "working").shut()
+    check = "exec env -i /bin/sh -c 'echo $$ > check.pid; exec /bin/sleep 600'"
+    repo.run("dispatch", "w", f"a={rounds(repo, working.command).brief}", "--tools", "bash", "--check", check)
+    working.reached()
+    supervisor = supervisor_of(repo, "a")
+    working.open()
+    check_pid = repo.pid_in("check.pid")
+
+    kill_and_wait(supervisor)
+
+    try:
+        until(lambda: not is_alive(check_pid), patience=20)
+    finally:
+        if is_alive(check_pid):
+            kill_and_wait(check_pid)
+    assert repo.ended()["outcome"] == "process_error"
+
+
 def test_a_waiting_supervisor_that_is_stopped_does_not_stall_the_queue(repo):
     gate = Gate(repo).shut()
     scripts = {"a": rounds(repo, gate.command), "b": rounds(repo, "true"), "c": rounds(repo, "true")}

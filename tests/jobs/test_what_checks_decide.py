@@ -96,6 +96,10 @@ PASSED_ON_OTHER_FILES = {
         "touch new; (until [ -e ~/checking ]; do sleep 0.05; done; echo broken > one.txt) > /dev/null 2>&1 &",
         "grep -q one one.txt || exit; touch ~/checking; until grep -q broken one.txt; do sleep 0.05; done",
     ),
+    "its background job makes a file that the check needs": (
+        "touch new; (until [ -e ~/checking ]; do sleep 0.05; done; touch late) > /dev/null 2>&1 &",
+        "test -e ~/checking || { touch ~/checking; until [ -e late ]; do sleep 0.05; done; }; ls late",
+    ),
     "the check ends with a formatter that breaks it": ("touch new", "grep -q one one.txt && echo broken > one.txt"),
     "the check moves code to a file that does not land": (
         "echo true > code.sh",

@@ -72,3 +72,18 @@ def test_the_journal_and_what_replaces_uncommitted_work_are_on_disk_before_any_f
     calls = (repo.root / "disk.log").read_text().splitlines()
     assert calls[:3] == ["fsync pmd-journal", "fsync one.txt", "rename one.txt"]
     assert files(repo.project)["one.txt"] == "uncommitted\nlane\n"
+
+
+def test_files_that_have_landed_are_reported_so_although_git_cannot_record_it(repo):
+    work(repo, a="touch new")
+    [refs] = (repo.project / ".git/refs/pmd").iterdir()
+    write(refs / "landed.lock", "")
+    repo.patch_pmd("pmd.GIT_SETTINGS += ('core.filesRefLockTimeout=0',)")
+
+    done = repo.run("apply", "w")
+
+    assert "a: applied" in done.stdout and "landed.lock" in done.stderr
+    assert files(repo.project) == START | {"new": ""}
+    (refs / "landed.lock").unlink()
+    repo.run("apply", "w", "a", "--undo")
+    assert files(repo.project) == START
