@@ -47,10 +47,16 @@ The user's working tree is the *checkout*. A *snapshot* is a git tree of it as i
     the checkout, later -snapshot-> OURS
     merge(START, OURS, RESULT) -passes the check-> lands in the checkout
 
-START and RESULT are commits in the user's repository; see `Work`. A *continuation* is a lane that has the history of
-an earlier one, its *source*. It begins with the source's work merged into a new START, or on another branch into
-the source's. A lane's *strays* are the files and refs in its worktree that no commit of pmd's can hold.
-`Ledger` says whether the checkout has a lane's work, by trying that merge.
+START and RESULT are commits in the user's repository; see `Work`. So is SEEN: the worktree's files at the last seal.
+That is RESULT, with any edits that are nobody's work, such as those of --prepare. A seal after pi finds what differs
+between SEEN and the worktree, and puts that onto RESULT. What no commit can hold are the lane's *strays*.
+
+Work has *landed* if `apply` once put it into the checkout. It is *delivered* if the checkout has it now, by whatever
+way; `Ledger` finds that out by trying the merge.
+
+A *continuation* is a lane that has the history of an earlier one, its *source*. It begins with the source's work merged
+into a new START, or on another branch into the source's. One that `resume` made is also its source's *successor*,
+which `apply` and `resume` act on in the source's place.
 
 Invariants
 ----------
@@ -5088,7 +5094,7 @@ class Kind(Enum):
     """What a file is that the worktree's last tree lacks."""
 
     WORK = auto()  # it goes into the result
-    IGNORED = auto()  # it is named and kept, but the result is whole without it
+    KEPT_ASIDE = auto()  # git ignores it. It is named and kept, but the result is whole without it.
     UNMERGEABLE = auto()  # it is named and kept, and the result is only a part
     WORTHLESS = auto()  # a cache, a link into the checkout, or not the lane's
 
@@ -5116,7 +5122,15 @@ def stamp(path: str, by_content: bool) -> str:
 
 
 class Sorter:
-    """Decides the Kind of each file that a worktree has besides those of its last tree."""
+    """Decides the Kind of each file that a worktree has besides those of its last tree.
+
+    The file                                        untouched by the lane   made or changed by the lane
+    was copied, or a command made it, and ignored   WORTHLESS               KEPT_ASIDE, unless it is a cache
+    was made by a command, and is not ignored       WORTHLESS               WORK
+    is new, and is not ignored or was `meant`                               WORK
+    is new, and is ignored                                                  KEPT_ASIDE, unless it is a cache
+    is in a submodule, or is a nested repository                            UNMERGEABLE
+    """
 
     def __init__(self, worktree: Worktree, names: Sequence[str], in_submodules: set[str], meant: set[str]) -> None:
         self.worktree = worktree
@@ -5149,15 +5163,15 @@ class Sorter:
         if self.is_cache(name) and name not in self.meant and name not in self.strays:
             return Kind.WORTHLESS
         is_unchanged = self.inventory.private[name] == stamp(f"{self.worktree.path}/{name}", by_content=False)
-        return Kind.WORTHLESS if is_unchanged else Kind.IGNORED
+        return Kind.WORTHLESS if is_unchanged else Kind.KEPT_ASIDE
 
     def kind_of_new(self, name: str) -> Kind:
         is_hidden = self.is_hidden(name) and name not in self.meant
         if name.endswith("/"):  # a repository
-            return Kind.IGNORED if is_hidden else Kind.UNMERGEABLE
+            return Kind.KEPT_ASIDE if is_hidden else Kind.UNMERGEABLE
         if not is_hidden:
             return Kind.WORK
-        return Kind.WORTHLESS if self.is_cache(name) else Kind.IGNORED
+        return Kind.WORTHLESS if self.is_cache(name) else Kind.KEPT_ASIDE
 
     def is_hidden(self, name: str) -> bool:
         is_pi_install = re.search(r"(^|/)\.pi/(npm|git)/\.gitignore$", name)
@@ -5319,7 +5333,7 @@ class Worktree:
         tree, lost_submodules = self.record_tree(seen, index, new)
         kinds |= dict.fromkeys(lost_submodules, Kind.UNMERGEABLE)
 
-        strays = sorted(name for name, kind in kinds.items() if kind in (Kind.IGNORED, Kind.UNMERGEABLE))
+        strays = sorted(name for name, kind in kinds.items() if kind in (Kind.KEPT_ASIDE, Kind.UNMERGEABLE))
         if strays != sorter.inventory.strays:  # or `record_byproducts` would take them for a command's
             self.write_inventory(sorter.inventory._replace(strays=strays))
         return Survey(tree, strays, Kind.UNMERGEABLE in kinds.values())
@@ -6716,7 +6730,7 @@ def statuses_of(wave: Wave, followers: Iterable[Follower]) -> list[Status]:
 
 
 def ticks(followers: Sequence[Follower], seconds: float, interval: float, any_will_do: bool = False) -> Iterator[None]:
-    """Yield now and every interval, until time is up or the lanes have ended."""
+    """Yield now and every interval, until time is up or the lanes have ended. Dead supervisors get stand-ins."""
     end = time.monotonic() + seconds
     next_tick = 0.0
     pending = list(followers)
@@ -7163,13 +7177,13 @@ class Supervisor:
 
         is_spared = self.lane.keep_background and self.progress.gave_final_answer and not self.was_stopped
         leftovers = 0 if is_spared else self.watcher.sweep(self.lane.mark)
-        self.attempt(self.seal)  # after the sweep, since a background job may have written too
+        self.attempt(self.seal)  # after the sweep, so that nothing writes meanwhile
         if self.CALLS_THE_MODEL:
             leave_bill(self.wave, self.lane, self.progress)
         close_lane(self.wave, self.lane, leftovers)
 
     def attempt(self, steps: Callable[[], None]) -> None:
-        """Take some steps. If they are cut short, this is the one place that records why."""
+        """Take some steps. If they are cut short, record why. Only the first stop counts."""
         try:
             steps()
         except Stopped as error:
@@ -7791,10 +7805,11 @@ def create_lane(order: Order, opening: Opening | None, undo: ExitStack) -> tuple
         facts |= {"start": refs[Part.START], "carries_work": Part.RESULT in refs, "conflicts": opening.conflicts}
         facts["changed_under_it"] = opening.changed_under_it[:MAX_LANES]
 
-        heir = opening.seen and order.source and take_over_folder(lane, order.source.lane, undo)
-        if heir and opening.seen:
-            lane = heir
-            refs[Part.SEEN] = opening.seen
+        if opening.seen and order.source:
+            in_old_folder = take_over_folder(lane, order.source.lane, undo)
+            if in_old_folder:
+                lane = in_old_folder
+                refs[Part.SEEN] = opening.seen
 
     contents: dict[str, Iterable[bytes]] = {
         BRIEF: [order.brief.encode()],
@@ -8144,7 +8159,7 @@ def collect(wave: Wave, followers: Sequence[Follower], with_text: bool) -> list[
 
 
 def is_unapplied(status: Status, ledgers: Ledgers) -> bool:
-    """Whether a lane has work that the checkout lacks. When pmd cannot tell, it has."""
+    """Whether a lane has work that the checkout lacks, once that is sealed. When pmd cannot tell, it has."""
     lane = status.lane
     if not lane.site or status.record.passed_over:
         return False
@@ -8387,10 +8402,17 @@ class Stage:
                     file.write(converted)
 
         if is_edit:
-            new_mode = os.stat(self.new(name)).st_mode
-            flipped = (os.stat(self.expected(name)).st_mode ^ new_mode) & 0o111
-            os.chmod(self.new(name), os.stat(path).st_mode & ~flipped | new_mode & flipped)
+            self.keep_permissions(name)
         return seen
+
+    def keep_permissions(self, name: str) -> None:
+        """Give a new file the permissions of the user's, except for execute bits that the merge has changed."""
+        users = os.stat(self.place(name)).st_mode
+        expected = os.stat(self.expected(name)).st_mode
+        new = os.stat(self.new(name)).st_mode
+
+        changed_bits = (expected ^ new) & 0o111
+        os.chmod(self.new(name), (users & ~changed_bits) | (new & changed_bits))
 
     def pins_line_ends(self, tree: Tree, name: str) -> bool:
         with self.git.scratch() as git:
@@ -8681,9 +8703,9 @@ def merge_lane(candidate: Candidate, ledger: Ledger, manner: Manner) -> MergeSte
     merged = how(git, base, ledger.ours, theirs, status.lane.name)
     conflicts = unique([*merged.conflicts, *left_by_lane])
     blocked = untracked_in_the_way(ledger, base, merged)
-    hidden = [name for name in blocked if name not in ledger.snapshot.untracked and is_file(f"{git.folder}/{name}")]
-    if hidden:  # no snapshot has these, so the lane could never be shown the conflict
-        return ApplyResult(status, Fate.BLOCKED, f"left out: {listing(hidden)} {BELONGS_TO_USER}", hidden, hidden)
+    omitted = [name for name in blocked if name not in ledger.snapshot.untracked and is_file(f"{git.folder}/{name}")]
+    if omitted:  # no snapshot has these, so the lane could never be shown the conflict
+        return ApplyResult(status, Fate.BLOCKED, f"left out: {listing(omitted)} {BELONGS_TO_USER}", omitted, omitted)
     if blocked or (conflicts and not manner.allow_conflicts):
         return conflict_result(status, conflicts, blocked, manner)
     return MergeStep(candidate, base, ledger.ours, merged.tree, conflicts)
@@ -8719,7 +8741,8 @@ def spare_worktree(lane: Lane) -> Worktree:
     return Worktree(trial_lane(lane).at(f"{Worktree(lane).path}-{lane.mark[:8]}-apply"))
 
 
-def can_lend(worktree: Worktree, work: Work) -> bool:
+def ready_to_lend(worktree: Worktree, work: Work) -> bool:
+    """Take back any earlier loan of a lane's folder, and say whether a trial can use the folder as it is."""
     if not work.seen or not worktree.is_held() or not worktree.repository.exists() or worktree.lane.keep_background:
         return False
     survey = take_back_and_survey(worktree.lane, work)
@@ -8735,9 +8758,11 @@ def end_trial(lane: Lane, work: Work) -> None:
 
 def remove_empty_parents(lane: Lane) -> None:
     """Remove the lane's and the wave's folders around a worktree, unless they hold another."""
+    lanes_folder = os.path.dirname(Worktree(lane).path)
+    waves_folder = os.path.dirname(lanes_folder)
     with suppress(OSError):
-        for folder in parents(Worktree(lane).path)[:-3:-1]:
-            os.rmdir(folder)
+        os.rmdir(lanes_folder)
+        os.rmdir(waves_folder)
 
 
 @contextmanager
@@ -8887,11 +8912,11 @@ class Examiner:
         standing = [*self.present, *(step.candidate for step in steps if step.after == step.before)]
         lanes = [*standing, *(step.candidate for step in changing)]
         for key in unique(filter(None, map(check_key, lanes))):
-            if self.failure(key, lanes, changing[-1].after) is None:
+            if self.run_check(key, lanes, changing[-1].after) is None:
                 continue
             for index in self.steps_to_try(key, standing, changing):
                 step = changing[index]
-                output = self.failure(key, lanes[: len(standing) + index + 1], step.after)
+                output = self.run_check(key, lanes[: len(standing) + index + 1], step.after)
                 if output is not None:
                     message = f"left out: with it merged, `{one_line(key.check, 80)}` fails"
                     culprit = step.candidate.status
@@ -8899,15 +8924,18 @@ class Examiner:
         return None
 
     def steps_to_try(self, key: CheckKey, standing: Sequence[Candidate], changing: Sequence[MergeStep]) -> range:
-        """The steps that may have turned a check red: all if it was green, or else those from its own lane on."""
-        if key in map(check_key, standing) and self.failure(key, standing, self.ledger.ours) is None:
+        """The steps that may have turned a check red: all if it was green, or else those from its own lane on.
+
+        None is to blame for a check that was red before, and that only lanes which have landed have.
+        """
+        if key in map(check_key, standing) and self.run_check(key, standing, self.ledger.ours) is None:
             return range(len(changing))
         own = [index for index, step in enumerate(changing) if check_key(step.candidate) == key]
         return range(own[0], len(changing)) if own else range(0)
 
-    def failure(self, key: CheckKey, lanes: Sequence[Candidate], tree: Tree) -> str | None:
-        """None if a check passes on a tree that has the work of these lanes. Else its output, which may be empty."""
-        owners = [lane for lane in lanes if check_key(lane) == key]
+    def run_check(self, key: CheckKey, lanes: Sequence[Candidate], tree: Tree) -> str | None:
+        """Run a check on a tree with the work of these lanes. Gives None if it passes, or else its output."""
+        owners = [candidate for candidate in lanes if check_key(candidate) == key]
         if any(tree in owner.status.record.green_trees for owner in owners):
             return None
 
@@ -8922,17 +8950,17 @@ class Examiner:
         if key.item:
             warn(f"checking the merged files for {one_line(key.item, 100)}")
         else:
-            merged = listing([lane.status.lane.name for lane in lanes], 4)
+            merged = listing([candidate.status.lane.name for candidate in lanes], 4)
             warn(f"running `{one_line(key.check, 100)}` on a copy of your files, merged with: {merged}")
 
     def examine(self, host: Candidate, tree: Tree) -> str | None:
         lane = host.status.lane
-        borrow = can_lend(Worktree(lane), host.work)
-        result = self.run(host, tree, borrow)
+        borrow = ready_to_lend(Worktree(lane), host.work)
+        result = self.run_in_fork(host, tree, borrow)
         if borrow:
             self.tell_of_reset(lane, result, tree)
         if borrow and result.stop == Stop.PREPARE:  # it may work only in a new folder
-            result = self.run(host, tree, borrow=False)
+            result = self.run_in_fork(host, tree, borrow=False)
 
         if result.stop == Stop.KILLED:
             raise Refusal("its check was interrupted; apply again")
@@ -8945,7 +8973,7 @@ class Examiner:
             note(lane, green_trees=[*read_record(lane).green_trees[-9:], tree])
         return None
 
-    def run(self, host: Candidate, tree: Tree, borrow: bool) -> TrialResult:
+    def run_in_fork(self, host: Candidate, tree: Tree, borrow: bool) -> TrialResult:
         start = commit_snapshot(self.ledger.git, self.ledger.snapshot.tree)
         caller = os.getpid()
         answer = run_unbroken(host.status.lane, lambda: run_trial(host, start, tree, borrow, caller)._asdict())
@@ -9935,7 +9963,7 @@ def run_collect(call: Call) -> Exit:
 def run_check(call: Call) -> Exit:
     """Take in edits to lanes' worktrees, and run their checks again.
 
-    No model is called. --prepare runs again too. The report is that of collect.
+    No model is called. Before a check, --prepare runs again too. The report is that of collect.
     """
     wave, names = named_lanes(call)
     with newest_lanes(wave, names) as statuses:
