@@ -225,7 +225,13 @@ class Word(str, Enum):
 
 
 class Step(Word):
-    """What a supervisor is doing."""
+    """What a supervisor is doing.
+
+    A new step that runs a command needs what CHECK has:
+    - a method of `Supervisor`, a branch in `seal_after_command`, and words in `activity`;
+    - for when it fails, a `Stop`, with words in `judge_stop` and `resumed_brief`;
+    - for when it is cut off, a fact like `Record.checked`, without which `judge_answer` must not accept the lane.
+    """
 
     QUEUE = "turn"
     WORKTREE = "worktree"
@@ -419,7 +425,7 @@ class Record(NamedTuple):
     # Its steps.
     step: Step | None = None  # format 1 has none
     step_at: float = 0
-    started_at: float | None = None  # moved on by each wait in a queue, which is not on the deadline
+    started_at: float | None = None  # the deadline counts from this. A wait in a queue moves it, and so does `check`.
     pid: int | None = None  # pi's
     lstart: str = ""  # when that process started
     code: int | None = None  # its exit code
@@ -6312,7 +6318,10 @@ def moved_environment(site: Site) -> dict[str, str]:
 
 
 def lane_environment(lane: Lane, base: Commit | None) -> dict[str, str]:
-    """The environment of pi, --prepare and --check. `base` is the commit that a worktree's changes start from."""
+    """The environment of pi, --prepare and --check. `base` is the commit that a worktree's changes start from.
+
+    If a variable can change what a check tests, `CheckKey` must have it too.
+    """
     environment = moved_environment(lane.site) if lane.site else dict(os.environ)
     for name in ("PMD_BASE", "PMD_ITEM"):
         environment.pop(name, None)
