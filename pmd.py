@@ -8170,7 +8170,7 @@ def collect(wave: Wave, followers: Sequence[Follower], with_text: bool) -> list[
 def is_unapplied(status: Status, ledgers: Ledgers) -> bool:
     """Whether a lane has work that the checkout lacks, once that is sealed. When pmd cannot tell, it has."""
     lane = status.lane
-    if not lane.site or status.record.passed_over:
+    if not lane.site:
         return False
     if status.record.step_to_seal and os.path.lexists(lane.path(LOCK)):  # its leftovers may still be writing
         return True
@@ -9217,7 +9217,8 @@ def apply_lines(wave: Wave, results: Sequence[ApplyResult], manner: Manner) -> l
     rejected = [result.status for result in results if read_record(result.status.lane).rejection]
     if rejected and not manner.undo:
         names = [status.lane.name for status in rejected] if manner.are_named else []
-        parts.append(f"To have {count(len(rejected), 'lane')} mend that: {wave.command('resume', *names, '--wait')}")
+        those = listing([status.lane.name for status in rejected], 4)
+        parts.append(f"To send back {those}: {wave.command('resume', *names, '--wait')}")
     if any(result.fate is Fate.RED_CHECK for result in results):
         parts.append("If the check fails for reasons of your own, --no-check applies without it.")
 
@@ -9460,7 +9461,7 @@ def release_lines(home: WorkDir, results: Sequence[Release], are_named: bool) ->
         for dropped in result.dropped:
             address = f"{result.wave}/{dropped.lane}"
             if dropped.was_delivered:
-                yield f"{address} is in your checkout in a later form, so nothing is lost. Its commit: {dropped.commit}"
+                yield f"{address} is in your checkout, in a later form. To see the first: git show {dropped.commit}"
             else:
                 yield f"dropped the work of {address}. Until git gc prunes it: git cherry-pick {dropped.commit}"
         if are_named and not result.reasons:
@@ -9470,7 +9471,8 @@ def release_lines(home: WorkDir, results: Sequence[Release], are_named: bool) ->
             yield from (f"  {reason}" for reason in result.reasons)
 
     if not are_named:
-        yield f"{sum(not result.reasons for result in results)} of {count(len(results), 'wave')} released"
+        released = [result.wave for result in results if not result.reasons]
+        yield joined(": ", [f"{len(released)} of {count(len(results), 'wave')} released", listing(released)])
 
 
 # ==== Terminal ========================================================================================================

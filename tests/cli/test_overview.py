@@ -43,6 +43,7 @@ def test_release_all_takes_what_needs_no_force_and_says_why_the_rest_stays(waves
     report = waves.run("release", "--all").stdout
     assert names(waves) == ["x-patch", "w-unread", "v-live"] and damaged.exists()
     assert all(text in report for text in ("apply x-patch", "collect w-unread", "wait v-live", "broken", "2 of 6"))
+    assert report.endswith("released: y-applied, z-read\n")
     assert "--force" not in report and waves.lane("v-live")["outcome"] is None
     assert not any(wave["released"] for wave in waves.json("release", "--all")["waves"])
 

@@ -105,6 +105,15 @@ def test_lanes_that_may_be_alternatives_get_no_plain_advice_to_apply_them_all(re
 
 
 @pytest.mark.slow
+def test_work_that_apply_has_skipped_is_still_listed_as_unapplied(repo):
+    run_scripts(repo, "--check", "test ! -e bad", a=rounds(repo, "touch good"), b=rounds(repo, "touch bad"), code=1)
+
+    repo.run("apply", "w")
+
+    assert repo.json("status")["waves"][0]["unapplied"] == ["b"]
+
+
+@pytest.mark.slow
 def test_the_total_of_apply_counts_the_lanes_that_changed_nothing(repo):
     run_scripts(repo, a=rounds(repo, "touch new"), b=rounds(repo, "true"))
 
