@@ -465,7 +465,7 @@ class Record(NamedTuple):
     successor_id: str = ""
 
 
-# The facts that `pmd check` sets back to their defaults, since the steps after pi find them out anew.
+# After a whole answer, `pmd check` sets these facts back to their defaults, and the steps after pi find them anew.
 FACTS_OF_LAST_STEPS = ("stop", "fault", "output", "checked", "green_trees")
 
 
@@ -5127,6 +5127,12 @@ def stamp(path: str, by_content: bool) -> str:
     return f"{stat.st_size} {stat.st_mtime_ns}"
 
 
+def without_tracked_folders(folders: set[str], index: Index) -> set[str]:
+    if not folders:
+        return folders
+    return folders - {folder for name in index.names for folder in parents(name)}
+
+
 class Sorter:
     """Decides the Kind of each file that a worktree has besides those of its last tree.
 
@@ -5136,15 +5142,21 @@ class Sorter:
     is new, and is not ignored or was `meant`                               WORK
     is new, and is ignored                                                  KEPT_ASIDE, unless it is a cache
     is in a submodule, or is a nested repository                            UNMERGEABLE
+
+    A virtual environment counts as an ignored cache, unless its folder has tracked files too.
     """
 
-    def __init__(self, worktree: Worktree, names: Sequence[str], in_submodules: set[str], meant: set[str]) -> None:
+    def __init__(self, worktree: Worktree, index: Index, meant: set[str]) -> None:
+        in_submodules = set(worktree.changes_in_submodules(index.submodules))
+        names = [*worktree.others(), *in_submodules]
+
+        self.names = names
         self.worktree = worktree
         self.inventory = worktree.read_inventory()
         self.strays = set(self.inventory.strays)
         self.in_submodules = in_submodules
         self.meant = meant  # the lane chose to make these, so ignore rules do not hide them
-        self.venvs = tagged_folders(names, VENV_TAG)
+        self.venvs = without_tracked_folders(tagged_folders(names, VENV_TAG), index)
         self.caches = tagged_folders(names, CACHE_TAG)
         unknown = [name for name in names if name not in self.inventory.private and name not in in_submodules]
         self.ignored = worktree.git.ignored(unknown)
@@ -5317,20 +5329,18 @@ class Worktree:
                     moved.add(name)
         return moved
 
-    def sort_others(self, seen: Tree, meant: Iterable[str]) -> tuple[Index, Sorter, list[str]]:
+    def sort_others(self, seen: Tree, meant: Iterable[str]) -> tuple[Index, Sorter]:
         self.git.run("read-tree", "--reset", seen)
         index = self.git.read_index()
-        in_submodules = set(self.changes_in_submodules(index.submodules))
-        names = [*self.others(), *in_submodules]
-        return index, Sorter(self, names, in_submodules, set(meant)), names
+        return index, Sorter(self, index, set(meant))
 
     def survey(self, seen: Tree, meant: Iterable[str] = ()) -> Survey:
         """The folder as it stands, given the tree that pmd last saw there. Every change counts as the lane's.
 
         This updates pmd's index and list of strays, and makes the lane's links to its own folder relative.
         """
-        index, sorter, names = self.sort_others(seen, meant)
-        kinds = {name: sorter.kind_of(name) for name in names}
+        index, sorter = self.sort_others(seen, meant)
+        kinds = {name: sorter.kind_of(name) for name in sorter.names}
         hidden = [name for name in sorter.ignored if kinds[name] is not Kind.WORK and not name.endswith("/")]
         if hidden:
             kinds |= dict.fromkeys(self.moved_here(hidden), Kind.WORK)
@@ -5372,11 +5382,11 @@ class Worktree:
 
     def record_byproducts(self, seen: Tree, copied: Collection[str] = (), after_check: bool = False) -> Tree:
         """Enter each new file as nobody's work, and give a tree of the tracked ones as they stand."""
-        index, sorter, names = self.sort_others(seen, ())
+        index, sorter = self.sort_others(seen, ())
         earlier = sorter.inventory
         inventory = Inventory({}, {}, earlier.strays, [])
 
-        for name in names:
+        for name in sorter.names:
             path = f"{self.path}/{name}"
             is_private = name in earlier.private or name in copied or sorter.is_hidden(name)
             if name in sorter.strays:
@@ -5835,6 +5845,12 @@ def seal_after_pi(worktree: Worktree, work: Work, record: Record) -> Json:
     return facts | {"moved": True, "conflicts": [*record.conflicts, *own.conflicts]}
 
 
+def fixed_files(git: Git, start: Tree, before: Tree, after: Tree) -> list[str]:
+    """The files that a check has changed. Where it only undid the work, as `git clean` would, the work stays."""
+    undone = git.changes(start, before).keys() - git.changes(start, after).keys()
+    return [name for name in git.changes(before, after) if name not in undone]
+
+
 def seal_after_command(worktree: Worktree, work: Work, record: Record) -> Json:
     """Account for what --prepare or --check did. Edits to tracked files go into the result if a check has passed."""
     assert work.seen
@@ -5843,7 +5859,7 @@ def seal_after_command(worktree: Worktree, work: Work, record: Record) -> Json:
     changed = list(git.changes(work.seen, seen))
 
     if record.step_to_seal is Step.CHECK and record.checked:
-        tree = git.take(work.tree, seen, changed)
+        tree = git.take(work.tree, seen, fixed_files(git, tree_of(git, work.start), work.seen, seen))
         save_work(worktree.lane, work, tree, seen)
 
         # It may have passed only thanks to files that will not land. Nor has it seen what was changed meanwhile.
@@ -8248,7 +8264,7 @@ def reopen(status: Status, settings: Settings) -> Lane:
         facts["step_to_seal"] = Step.PI  # what has been edited there counts as the lane's work
     if "check" in settings:
         lane = lane._replace(check=settings["check"])
-        facts |= {"check": lane.check, "check_signature": sign([lane.mark, lane.check])}
+        facts |= {"check": lane.check, "check_signature": sign([lane.mark, lane.check]), "green_trees": ()}
 
     remove(lane.path(KILL))
     remove(lane.path(LOCK))
@@ -8994,7 +9010,9 @@ class Examiner:
             return {}
         git = self.ledger.git
         incoming = git.changes(self.ledger.ours, tree)
-        return {name: change for name, change in git.changes(result.before, result.after).items() if name in incoming}
+        changes = git.changes(result.before, result.after)
+        fixed = fixed_files(git, self.ledger.ours, result.before, result.after)
+        return {name: changes[name] for name in fixed if name in incoming}
 
     def tell_of_reset(self, lane: Lane, result: TrialResult, tree: Tree) -> None:
         """An edit in a folder while it is lent looks like the check's, and is undone with the loan."""

@@ -2,8 +2,9 @@
 
 import pytest
 
-from support.changes import START, Tally, applied, by_name, checked, rounds, run_each, run_scripts
+from support.changes import GIT, START, Tally, applied, by_name, checked, rounds, run_each, run_scripts
 from support.checkouts import commit, files, work
+from support.model import bash, say
 from support.sandbox import PATIENCE, write
 
 
@@ -186,3 +187,25 @@ def test_a_check_that_fails_in_a_new_copy_says_that_it_had_no_dependencies(repo)
     answer = repo.json("apply", "w", code=1)
 
     assert "only --prepare could install dependencies" in by_name(answer, "checkOutput")["a"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cleanup", ["git clean -fdq", "git reset -q --hard", "git stash -qu"])
+def test_a_check_that_tidies_up_does_not_take_the_lanes_work_with_it(repo, cleanup):
+    work(repo, flags=checked(f"ls new && {cleanup.replace('git', GIT)}"), a="echo lane | tee one.txt new")
+
+    repo.run("apply", "w")
+
+    assert files(repo.project) == START | {"one.txt": "lane\n", "new": "lane\n"}
+
+
+@pytest.mark.slow
+def test_a_corrected_check_runs_although_the_old_one_had_passed_on_the_same_files(repo):
+    script = repo.model.script(bash("touch new"), say("Half", finish="length"))
+    run_scripts(repo, "--check", "true", a=script, code=1)
+    repo.run("apply", "w", "a")
+    repo.run("apply", "w", "a", "--undo")
+
+    repo.run("check", "w", "--check", "false", code=1)
+
+    assert applied(repo, "w", "a", code=1) == {"a": False}

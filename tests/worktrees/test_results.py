@@ -204,3 +204,12 @@ def test_a_file_that_is_gone_only_while_git_looks_does_not_fail_the_seal(repo):
     assert blinked.exists()
     assert outcomes(repo) == {"a": "completed"}
     assert "new" in patched(repo)
+
+
+@pytest.mark.slow
+def test_a_virtual_environment_in_a_tracked_folder_hides_none_of_the_lanes_files(repo):
+    work(repo, a="touch sub/pyvenv.cfg sub/new.py")
+
+    repo.run("apply", "w")
+
+    assert "sub/new.py" in files(repo.project)
