@@ -37,7 +37,8 @@ Inside pi, the guard keeps the gentler limits: turns, costs, and the time for a 
 A *seal* decides which of a worktree's changed files are the lane's work, and commits those.
 The *sweep* ends what the steps left running, unless --keep-background spares it. It finds those processes by
 their ancestry and by the lane's *mark*, an id in their environment.
-If a supervisor dies, the next call that waits for its lane forks a *stand-in*, which sweeps and seals for it.
+If a supervisor dies, a *stand-in* sweeps and seals for it. The next call that waits for the lane forks that.
+While --prepare or --check runs, a *dead man's switch* does so at once.
 
 A change's way
 --------------
@@ -57,6 +58,16 @@ way; `Ledger` finds that out by trying the merge.
 A *continuation* is a lane that has the history of an earlier one, its *source*. It begins with the source's work merged
 into a new START, or on another branch into the source's. One that `resume` made is also its source's *successor*,
 which `apply` and `resume` act on in the source's place.
+
+Locks
+-----
+A call that needs several takes them in this order. The kernel frees those of a process that dies.
+
+    `editing`             on the wave's guard file: one call at a time changes an ended wave. Older waves come first.
+    `locked_repository`   on the checkout's folder: one `apply` at a time
+    `Worktree.locked`     on a file beside the worktree: one process at a time seals or borrows it
+
+`holding` locks a wave's manifest for a moment, so that nobody reads a wave that is half made or half deleted.
 
 Invariants
 ----------
@@ -443,7 +454,7 @@ class Record(NamedTuple):
     changed_under_it: Sequence[str] = ()  # since its source ended
     conflicts: Sequence[str] = ()  # files that pmd left with conflict markers
     unresolved: Sequence[str] = ()  # those of them that still have markers in the result
-    step_to_seal: Step | None = None  # the step that may have written there since the last seal
+    step_to_seal: Step | None = None  # whose the changes since the last seal are. PI stands for edits by hand too.
     prepared: Sequence[str] = ()  # tracked files that only --prepare changed
     prepare_failure: str = ""  # the end of its output, where the lane goes on all the same
     moved: bool = False  # the lane moved to another commit
@@ -3712,7 +3723,7 @@ def holding(wave: Wave, how: int = fcntl.LOCK_SH) -> Iterator[None]:
 
 @contextmanager
 def editing(wave: Wave) -> Iterator[None]:
-    """Wait until no other call collects, checks, applies, resumes or releases a wave. Other commands never wait."""
+    """Wait until no other call collects, checks, applies, resumes or releases a wave, or continues a lane."""
     with ExitStack() as stack:
         with suppress(OSError):  # a dispatch or a release was cut off, or the disk is read-only
             lock = open_on(stack, wave.file(GUARD_FILE), "r+b")
@@ -5051,7 +5062,7 @@ class LaneRepository:
         made_here = self.users.lacks(ref.commit for ref in refs)
         return [ref for ref in refs if ref.commit in made_here]
 
-    def set_aside(self) -> list[str]:
+    def unmerged_refs(self) -> list[str]:
         """The refs of a stash, and of commits that the files no longer show."""
         if not self.exists():
             return []
@@ -5206,7 +5217,7 @@ class Worktree:
         self.path = lane.site.path
         self.index_file = f"{self.path}.index"
         self.inventory_file = f"{self.path}.inventory"
-        self.own_git_aside = f"{self.path}.git-aside"  # while the folder is lent to `apply`
+        self.parked_git = f"{self.path}.git-aside"  # while the folder is lent to `apply`
         self.deed = f"{self.path}.{lane.mark}"  # renaming this file hands the folder on, to exactly one taker
         self.git = Git(self.path, self.repo, self.index_file)
         self.repository = LaneRepository(self.path, self.repo)
@@ -5255,7 +5266,7 @@ class Worktree:
 
         if os.path.isfile(doomed) and os.path.realpath(self.path) == self.path:
             remove_folder(self.path)
-            remove_folder(self.own_git_aside)
+            remove_folder(self.parked_git)
             for path in (self.index_file, f"{self.index_file}.lock", self.inventory_file, doomed):
                 remove(path)
 
@@ -5312,7 +5323,7 @@ class Worktree:
                 yield name
             yield from (f"{name}/{file}" for file in repository.changed_files())
             if os.path.lexists(f"{self.repo}/{name}/.git"):
-                yield from (f"{name}/{ref}" for ref in repository.set_aside())
+                yield from (f"{name}/{ref}" for ref in repository.unmerged_refs())
 
     def moved_here(self, names: Iterable[str]) -> set[str]:
         """Those of these files that are tracked ones under a new name. The index still has their inodes."""
@@ -5481,16 +5492,16 @@ class Worktree:
     # ---- Lending it to `apply`, for a check of the merged files
 
     def lend(self, seen: Tree, start: Commit, tree: Tree) -> None:
-        """The lane's repository is put aside, which also shows the loan should the borrower die. So are its strays."""
-        os.rename(f"{self.path}/.git", self.own_git_aside)
+        """Park the lane's repository and its strays. Should the borrower die, the parked repository shows the loan."""
+        os.rename(f"{self.path}/.git", self.parked_git)
         os.mkdir(f"{self.path}/.git")
         with suppress(FileNotFoundError):  # its submodules may point there
-            os.rename(f"{self.own_git_aside}/modules", f"{self.path}/.git/modules")
+            os.rename(f"{self.parked_git}/modules", f"{self.path}/.git/modules")
 
         inventory = self.read_inventory()
         for name in inventory.strays:
             if name not in inventory.private:
-                move(f"{self.path}/{name}".rstrip("/"), self.stray_aside(name))
+                move(f"{self.path}/{name}".rstrip("/"), self.parked_stray(name))
         for name in inventory.from_checks:
             path = f"{self.path}/{name}"
             if is_file(path) and stamp(path, by_content=True) == inventory.made[name]:
@@ -5498,25 +5509,25 @@ class Worktree:
         self.bring(seen, tree)
         self.attach(start, start)
 
-    def stray_aside(self, name: str) -> str:
-        return f"{self.own_git_aside}/pmd-strays/{name}".rstrip("/")
+    def parked_stray(self, name: str) -> str:
+        return f"{self.parked_git}/pmd-strays/{name}".rstrip("/")
 
     def take_back(self, seen: Tree) -> None:
-        if not os.path.isdir(self.own_git_aside):
+        if not os.path.isdir(self.parked_git):
             return
         lent = self.record_byproducts(self.git.write_tree(), after_check=True)
         self.bring(lent, seen)
         for name in self.read_inventory().strays:
-            if os.path.lexists(self.stray_aside(name)):
+            if os.path.lexists(self.parked_stray(name)):
                 path = f"{self.path}/{name}".rstrip("/")
                 shutil.rmtree(path, ignore_errors=True)  # the check may have made it anew, as a folder or as a file
                 remove(path)
-                move(self.stray_aside(name), path)
+                move(self.parked_stray(name), path)
 
         with suppress(FileNotFoundError):
-            os.rename(f"{self.path}/.git/modules", f"{self.own_git_aside}/modules")
+            os.rename(f"{self.path}/.git/modules", f"{self.parked_git}/modules")
         remove_folder(f"{self.path}/.git")
-        os.rename(self.own_git_aside, f"{self.path}/.git")
+        os.rename(self.parked_git, f"{self.path}/.git")
 
 
 class Extras(NamedTuple):
@@ -5767,8 +5778,13 @@ def copy_tree(repository: LaneRepository, commit: Commit) -> Tree:
 
 
 def files_have_moved(git: Git, history: GitHistory, start: Commit, tree: Tree) -> bool:
-    """A soft or mixed reset moves no file: some that a move would change are intact, and none has changed so."""
-    if not history.foundation or not history.only_reset:
+    """Whether the lane's files went along to its foundation. A soft or mixed reset moves only HEAD.
+
+    The reflog does not tell those from a hard one, so look at the files that a hard reset would have changed.
+    """
+    if not history.foundation:
+        return False
+    if not history.only_reset:
         return True
 
     at_stake = git.changes(history.foundation, tree_of(git, start)).keys()
@@ -5804,9 +5820,9 @@ def summarise(names: Sequence[str]) -> list[str]:
     return summary
 
 
-def set_aside(worktree: Worktree) -> list[str]:
+def unmerged_refs(worktree: Worktree) -> list[str]:
     try:
-        return worktree.repository.set_aside()
+        return worktree.repository.unmerged_refs()
     except GitError:  # the lane has broken its repository, which may hold commits
         return [".git/"]
 
@@ -5817,15 +5833,15 @@ def seal_after_pi(worktree: Worktree, work: Work, record: Record) -> Json:
     lane = worktree.lane
     git = Git.of(worktree.repo)
     survey = worktree.survey(work.seen, meant_files(worktree))
-    aside = set_aside(worktree)
+    refs = unmerged_refs(worktree)
 
     changed = git.changes(work.seen, survey.tree)
     tree = git.take(work.tree, survey.tree, changed)
     prepared = [name for name in record.prepared if name not in changed]
     facts = {
         "prepared": prepared,
-        "strays": [*summarise(survey.strays), *aside][:1000],
-        "partial": survey.partial or bool(aside),
+        "strays": [*summarise(survey.strays), *refs][:1000],
+        "partial": survey.partial or bool(refs),
     }
 
     history = GitHistory()
@@ -5893,7 +5909,7 @@ def seal(lane: Lane) -> None:
             facts = how(worktree, work, record)
         if conflicts := facts.get("conflicts", record.conflicts):
             facts["unresolved"] = unresolved(Git.of(worktree.repo), read_work(lane).tree, conflicts)
-        must_note(lane, step_to_seal=None, unsealed_since=0, **facts)
+        must_note(lane, step_to_seal=None, unsealed_since=0, **facts)  # the second is format 2's name for the first
 
 
 def take_back_and_survey(lane: Lane, work: Work) -> Survey | None:
@@ -6137,6 +6153,7 @@ def continuations_refs(lane: Lane, source: Work, git: Git, start: Commit, tree: 
 
     carried = unique([source.result, *source.carried]) if source_has_result else source.carried
     if carried:
+        # A merge from the source's result back to its beginning takes its work out, if the new start has it.
         without = merge(git, source.tree, start_tree, source.bare or tree_of(git, source.start))
         refs[Part.CARRIED] = wrap(git, git.take(without.tree, start_tree, without.conflicts), *carried)
 
@@ -6505,12 +6522,15 @@ class Watcher:
         shielded_until = time.monotonic() + shield
         idle_until = NEVER
         reason = None
-        while child.code is None and not (child.fault or reason) and time.monotonic() < idle_until:
+        while child.code is None and not child.fault:
             self.tick(TICK)
             now = time.monotonic()
-            idle_until = min(idle_until, now + self.LINGER) if child.is_idle() else NEVER
             if child.code is None and now >= shielded_until:
                 reason = self.limits.reason()
+
+            idle_until = min(idle_until, now + self.LINGER) if child.is_idle() else NEVER
+            if reason or now >= idle_until:
+                break
 
         self.end_child()
         if child.fault:
@@ -6597,7 +6617,7 @@ class Watcher:
 
     def sweep(self, mark: str) -> int:
         """End all that the steps have left running, and count it."""
-        if self.reaps_all and not self.reap():  # a subreaper without children has no descendants
+        if self.reaps_all and not self.reap():  # a subreaper without children has no descendants, marked or not
             return 0
         if self.reaps_all:
             return sweep(mark, self.kill_grace, lambda process: process.parent == os.getpid())
@@ -7799,12 +7819,12 @@ def take_over_folder(lane: Lane, source: Lane, undo: ExitStack) -> Lane | None:
     if not earlier.is_held() or os.path.isfile(f"{earlier.path}/.git"):  # format 1's lie in the work directory
         return None
 
-    heir = Worktree(lane.at(earlier.path))
-    os.rename(earlier.deed, heir.deed)
+    later = Worktree(lane.at(earlier.path))
+    os.rename(earlier.deed, later.deed)
     undo.callback(earlier.sign_deed)
-    undo.callback(os.rename, heir.deed, earlier.deed)
-    heir.sign_deed()
-    return heir.lane
+    undo.callback(os.rename, later.deed, earlier.deed)
+    later.sign_deed()
+    return later.lane
 
 
 def copy_session(path: str, cwd: str) -> Iterator[bytes]:
@@ -8902,7 +8922,8 @@ class Examiner:
     def __init__(self, ledger: Ledger, present: Sequence[Candidate]) -> None:
         self.ledger = ledger
         self.present = present  # lanes whose work the checkout has already; their checks must stay green
-        self.failures: dict[tuple[CheckKey, Tree], str | None] = {}
+        self.tried: set[tuple[CheckKey, Tree]] = set()
+        self.failures: dict[tuple[CheckKey, Tree], str] = {}  # the output of each of those that failed
         self.fixes: dict[Tree, dict[str, Difference]] = defaultdict(dict)  # what passing checks changed
 
     def pass_checks(self, merged: Sequence[MergeStep]) -> Sequence[MergeStep] | ApplyResult:
@@ -8937,12 +8958,12 @@ class Examiner:
         standing = [*self.present, *(step.candidate for step in steps if step.after == step.before)]
         lanes = [*standing, *(step.candidate for step in changing)]
         for key in unique(filter(None, map(check_key, lanes))):
-            if self.run_check(key, lanes, changing[-1].after) is None:
+            if self.passes(key, lanes, changing[-1].after):
                 continue
             for index in self.steps_to_try(key, standing, changing):
                 step = changing[index]
-                output = self.run_check(key, lanes[: len(standing) + index + 1], step.after)
-                if output is not None:
+                if not self.passes(key, lanes[: len(standing) + index + 1], step.after):
+                    output = self.failures[key, step.after]
                     message = f"left out: with it merged, `{one_line(key.check, 80)}` fails"
                     culprit = step.candidate.status
                     return ApplyResult(culprit, Fate.RED_CHECK, message, check=key.check, check_output=output)
@@ -8953,22 +8974,23 @@ class Examiner:
 
         None is to blame for a check that was red before, and that only lanes which have landed have.
         """
-        if key in map(check_key, standing) and self.run_check(key, standing, self.ledger.ours) is None:
+        if key in map(check_key, standing) and self.passes(key, standing, self.ledger.ours):
             return range(len(changing))
         own = [index for index, step in enumerate(changing) if check_key(step.candidate) == key]
         return range(own[0], len(changing)) if own else range(0)
 
-    def run_check(self, key: CheckKey, lanes: Sequence[Candidate], tree: Tree) -> str | None:
-        """Run a check on a tree with the work of these lanes. Gives None if it passes, or else its output."""
+    def passes(self, key: CheckKey, lanes: Sequence[Candidate], tree: Tree) -> bool:
+        """Run a check on a tree that has the work of these lanes, unless it has run there before."""
         owners = [candidate for candidate in lanes if check_key(candidate) == key]
         if any(tree in owner.status.record.green_trees for owner in owners):
-            return None
+            return True
 
-        if (key, tree) not in self.failures:
+        if (key, tree) not in self.tried:
+            self.tried.add((key, tree))
             with_folders = [owner for owner in owners if Worktree(owner.status.lane).is_held()]
             self.announce(key, lanes)
-            self.failures[key, tree] = self.examine((with_folders or owners)[-1], tree)
-        return self.failures[key, tree]
+            self.examine(key, (with_folders or owners)[-1], tree)
+        return (key, tree) not in self.failures
 
     @staticmethod
     def announce(key: CheckKey, lanes: Sequence[Candidate]) -> None:
@@ -8978,7 +9000,8 @@ class Examiner:
             merged = listing([candidate.status.lane.name for candidate in lanes], 4)
             warn(f"running `{one_line(key.check, 100)}` on a copy of your files, merged with: {merged}")
 
-    def examine(self, host: Candidate, tree: Tree) -> str | None:
+    def examine(self, key: CheckKey, host: Candidate, tree: Tree) -> None:
+        """Run a trial as one lane would, and keep its failure or its fixes."""
         lane = host.status.lane
         borrow = ready_to_lend(Worktree(lane), host.work)
         result = self.run_in_fork(host, tree, borrow)
@@ -8990,13 +9013,13 @@ class Examiner:
         if result.stop == Stop.KILLED:
             raise Refusal("its check was interrupted; apply again")
         if result.stop:
-            return explained_output(lane, result, in_new_folder=not borrow)
+            self.failures[key, tree] = explained_output(lane, result, in_new_folder=not borrow)
+            return
 
         fixes = self.fixes_in(result, tree)
         self.fixes[tree] |= fixes
         if not fixes:
             note(lane, green_trees=[*read_record(lane).green_trees[-9:], tree])
-        return None
 
     def run_in_fork(self, host: Candidate, tree: Tree, borrow: bool) -> TrialResult:
         start = commit_snapshot(self.ledger.git, self.ledger.snapshot.tree)
@@ -9313,7 +9336,7 @@ def losses(status: Status, ledgers: Ledgers) -> Iterator[str]:
         remedy = f"to take that in, run {wave.command('check', lane.name)}"
         yield f"{worktree.path} was edited after its lane ended: {listing(edits)}; {remedy}"
 
-    strays = [*summarise(survey.strays), *set_aside(worktree)] if survey else []
+    strays = [*summarise(survey.strays), *unmerged_refs(worktree)] if survey else []
     if strays:
         remedy = f"move what you want of that out of {worktree.path}"
         yield f"lane {lane.name} has work that will not be merged: {listing(strays, 40)}; {remedy}"
@@ -9405,12 +9428,12 @@ def delete_wave(wave: Wave, statuses: Sequence[Status], ledgers: Ledgers) -> Rel
             tell_predecessor(status, is_unapplied(status, ledgers))
     removed = [remove_work(wave, lane, ledgers) for lane in wave.lanes if lane.site]
 
-    delivered = [lane.path(suffix) for lane in wave.lanes for suffix in (ARTIFACT, PATCH)]
+    collected = [lane.path(suffix) for lane in wave.lanes for suffix in (ARTIFACT, PATCH)]
     own = [lane.path(suffix) for suffix in LANE_FILES for lane in wave.lanes]
     with holding(wave, fcntl.LOCK_EX):
-        for path in [*filter(is_as_written, delivered), *own, *map(wave.file, WAVE_FILES)]:
+        for path in [*filter(is_as_written, collected), *own, *map(wave.file, WAVE_FILES)]:
             remove(path)
-    return Release(wave.name, list(filter(os.path.lexists, delivered)), list(filter(None, removed)))
+    return Release(wave.name, list(filter(os.path.lexists, collected)), list(filter(None, removed)))
 
 
 def release(home: WorkDir, name: str, ledgers: Ledgers, force: bool, is_named: bool) -> Release:
