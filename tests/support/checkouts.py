@@ -1,6 +1,7 @@
 """Lanes that write in worktrees, and ways to look at a checkout."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -34,8 +35,8 @@ def carry_on(box, source, wave="more", **commands):
 
 
 def run_printed_apply(box, output, **options):
-    (line,) = (line for line in output.splitlines() if line.startswith("Apply: "))
-    box.shell(line.removeprefix("Apply: "), **options)
+    [command] = re.findall(r"(?m)^(?:Apply|If they belong together): (.*)", output)
+    box.shell(command, **options)
 
 
 def worktree(box, wave="w", name="a", **options):
