@@ -457,6 +457,8 @@ class Record(NamedTuple):
     step_to_seal: Step | None = None  # whose the changes since the last seal are. PI stands for edits by hand too.
     prepared: Sequence[str] = ()  # tracked files that only --prepare changed
     prepare_failure: str = ""  # the end of its output, where the lane goes on all the same
+    undone_by_check: Sequence[str] = ()  # files in which a passing check undid the lane's work
+    result_before_check: Commit | None = None  # which still has that work
     moved: bool = False  # the lane moved to another commit
     strays: Sequence[str] = ()  # work that no result can hold
     partial: bool = False  # the result is incomplete without some of those
@@ -1881,6 +1883,8 @@ RECORD_RULES = {
     "code": whole(-255, 255),
     "leftovers": whole(0),
     "start": HEX,
+    "result_before_check": HEX,
+    "undone_by_check": NAMES,
     "successor": NAME,
     "check": TEXT,
     **dict.fromkeys(("step_at", "started_at", "ended_at"), MOMENT),
@@ -5492,7 +5496,7 @@ class Worktree:
     # ---- Lending it to `apply`, for a check of the merged files
 
     def lend(self, seen: Tree, start: Commit, tree: Tree) -> None:
-        """Park the lane's repository and its strays. Should the borrower die, the parked repository shows the loan."""
+        """Park the lane's repository, its strays and what its checks made. The parked repository shows the loan."""
         os.rename(f"{self.path}/.git", self.parked_git)
         os.mkdir(f"{self.path}/.git")
         with suppress(FileNotFoundError):  # its submodules may point there
@@ -5501,31 +5505,37 @@ class Worktree:
         inventory = self.read_inventory()
         for name in inventory.strays:
             if name not in inventory.private:
-                move(f"{self.path}/{name}".rstrip("/"), self.parked_stray(name))
+                move(f"{self.path}/{name}".rstrip("/"), self.parked(name))
         for name in inventory.from_checks:
             path = f"{self.path}/{name}"
             if is_file(path) and stamp(path, by_content=True) == inventory.made[name]:
-                remove(path)
+                move(path, self.parked(name))
         self.bring(seen, tree)
         self.attach(start, start)
 
-    def parked_stray(self, name: str) -> str:
+    def parked(self, name: str) -> str:
         return f"{self.parked_git}/pmd-strays/{name}".rstrip("/")
 
     def take_back(self, seen: Tree) -> None:
         if not os.path.isdir(self.parked_git):
             return
+        for name in self.read_inventory().from_checks:
+            with suppress(OSError):  # the check has made it anew
+                if os.path.lexists(self.parked(name)):
+                    move(self.parked(name), f"{self.path}/{name}")
+
         lent = self.record_byproducts(self.git.write_tree(), after_check=True)
         self.bring(lent, seen)
         for name in self.read_inventory().strays:
-            if os.path.lexists(self.parked_stray(name)):
+            if os.path.lexists(self.parked(name)):
                 path = f"{self.path}/{name}".rstrip("/")
                 shutil.rmtree(path, ignore_errors=True)  # the check may have made it anew, as a folder or as a file
                 remove(path)
-                move(self.parked_stray(name), path)
+                move(self.parked(name), path)
 
         with suppress(FileNotFoundError):
             os.rename(f"{self.path}/.git/modules", f"{self.parked_git}/modules")
+        remove_folder(self.parked(""))
         remove_folder(f"{self.path}/.git")
         os.rename(self.parked_git, f"{self.path}/.git")
 
@@ -5840,6 +5850,7 @@ def seal_after_pi(worktree: Worktree, work: Work, record: Record) -> Json:
     prepared = [name for name in record.prepared if name not in changed]
     facts = {
         "prepared": prepared,
+        "undone_by_check": [name for name in record.undone_by_check if name not in changed],
         "strays": [*summarise(survey.strays), *refs][:1000],
         "partial": survey.partial or bool(refs),
     }
@@ -5861,28 +5872,37 @@ def seal_after_pi(worktree: Worktree, work: Work, record: Record) -> Json:
     return facts | {"moved": True, "conflicts": [*record.conflicts, *own.conflicts]}
 
 
-def fixed_files(git: Git, start: Tree, before: Tree, after: Tree) -> list[str]:
-    """The files that a check has changed. Where it only undid the work, as `git clean` would, the work stays."""
-    undone = git.changes(start, before).keys() - git.changes(start, after).keys()
-    return [name for name in git.changes(before, after) if name not in undone]
+def undone_files(git: Git, start: Tree, before: Tree, after: Tree) -> list[str]:
+    """The files in which a check has undone all of the work, as `git clean` or `git checkout` would."""
+    return sorted(git.changes(start, before).keys() - git.changes(start, after).keys())
+
+
+def seal_passed_check(worktree: Worktree, work: Work, record: Record, seen: Tree) -> Json:
+    """The result is what passed, so it takes the check's edits to tracked files."""
+    assert work.seen
+    git = Git.of(worktree.repo)
+    changed = git.changes(work.seen, seen)
+    tree = git.take(work.tree, seen, changed)
+    save_work(worktree.lane, work, tree, seen)
+    facts: Json = {"prepared": [name for name in record.prepared if name not in changed]}
+
+    # It may have passed only thanks to files that will not land. Nor has it seen what was changed meanwhile.
+    has_extra_files = record.strays or worktree.read_inventory().from_checks
+    facts["green_trees"] = [] if has_extra_files or changed else [tree]
+
+    if undone := undone_files(git, tree_of(git, work.start), work.tree, tree):
+        facts |= {"undone_by_check": undone, "result_before_check": work.result}
+    return facts
 
 
 def seal_after_command(worktree: Worktree, work: Work, record: Record) -> Json:
-    """Account for what --prepare or --check did. Edits to tracked files go into the result if a check has passed."""
+    """Account for what --prepare or --check did. The files that they made are nobody's work."""
     assert work.seen
     git = Git.of(worktree.repo)
     seen = worktree.record_byproducts(work.seen, after_check=record.step_to_seal is Step.CHECK)
-    changed = list(git.changes(work.seen, seen))
 
     if record.step_to_seal is Step.CHECK and record.checked:
-        tree = git.take(work.tree, seen, fixed_files(git, tree_of(git, work.start), work.seen, seen))
-        save_work(worktree.lane, work, tree, seen)
-
-        # It may have passed only thanks to files that will not land. Nor has it seen what was changed meanwhile.
-        has_extra_files = record.strays or worktree.read_inventory().from_checks
-        green_trees = [] if has_extra_files or changed else [tree]
-        return {"green_trees": green_trees, "prepared": [name for name in record.prepared if name not in changed]}
-
+        return seal_passed_check(worktree, work, record, seen)
     if record.step_to_seal is Step.CHECK:
         save_work(worktree.lane, work, work.tree, seen)
         return {}
@@ -8108,9 +8128,18 @@ def write_patch(lane: Lane, git: Git, base: Tree, tree: Tree) -> list[str]:
     return large
 
 
+def undone_note(record: Record) -> str | None:
+    if not record.undone_by_check:
+        return None
+    names = listing(record.undone_by_check)
+    return f"its check undid its work on {names}, which is now only in the commit {record.result_before_check}"
+
+
 def change_notes(record: Record, large: Sequence[str], carries: bool) -> Iterator[str]:
     if record.strays:
         yield f"will not be merged: {listing(record.strays)}"
+    if undone := undone_note(record):
+        yield undone
     if record.moved:
         yield "it moved to another commit; only its own work is in the result"
     if record.prepared:
@@ -8475,7 +8504,9 @@ class Stage:
                 return line_ends
         if self.git.run("hash-object", "--", name) != change.old_id:
             raise InTheWay(name, CHANGED_MEANWHILE)
-        raise InTheWay(name, "holds something that a git filter or mixed line ends hide; check it out anew")
+        raise InTheWay(
+            name, "holds something that a git filter or mixed line ends hide; move it away, and `git restore` it"
+        )
 
     def swap_file(self, name: str, change: Difference) -> None:
         path = self.place(name)
@@ -8891,19 +8922,28 @@ class CheckKey(NamedTuple):
     item: str | None
 
 
-@cache
-def may_read_item(commands: str, folder: str, repo: str) -> bool:
-    """Whether PMD_ITEM is in these commands, in a script that they name, or in any file of the checkout."""
-    if "PMD_ITEM" in commands:
-        return True
-
+def files_that_read_item(commands: str, folder: str, repo: str) -> Iterator[str]:
+    """The files with PMD_ITEM in them: scripts that the commands name, and any in the checkout but prose and pmd."""
     for word in re.findall(r"[\w./~@+-]+", commands):
         path = os.path.join(folder, os.path.expanduser(word))
         script = path if os.path.isfile(path) else which(word)
         with suppress(OSError):
             if script and b"PMD_ITEM" in next(read_blocks(os.path.realpath(script)), b""):
-                return True
-    return bool(Git.of(repo).ask("grep", "--untracked", "-IlF", "PMD_ITEM"))
+                yield script
+
+    exclusions = [f":(exclude,glob)**/{name}" for name in ("*.md", "pmd", "pmd.py")]
+    yield from Git.of(repo).ask("grep", "--untracked", "--no-color", "-IlF", "PMD_ITEM", "--", *exclusions).splitlines()
+
+
+@cache
+def may_read_item(commands: str, folder: str, repo: str) -> bool:
+    """Where the commands do not show it themselves, the caller is told why."""
+    if "PMD_ITEM" in commands:
+        return True
+    reader = next(files_that_read_item(commands, folder, repo), None)
+    if reader:
+        warn(f"{reader} mentions PMD_ITEM, so the check runs for each item")
+    return bool(reader)
 
 
 def check_key(candidate: Candidate) -> CheckKey | None:
@@ -9004,11 +9044,16 @@ class Examiner:
         """Run a trial as one lane would, and keep its failure or its fixes."""
         lane = host.status.lane
         borrow = ready_to_lend(Worktree(lane), host.work)
+        has_parked_files = borrow and Worktree(lane).read_inventory().from_checks
         result = self.run_in_fork(host, tree, borrow)
         if borrow:
             self.tell_of_reset(lane, result, tree)
         if borrow and result.stop == Stop.PREPARE:  # it may work only in a new folder
             result = self.run_in_fork(host, tree, borrow=False)
+        elif has_parked_files and result.stop == Stop.CHECK:  # an incremental build may not make those again
+            afresh = self.run_in_fork(host, tree, borrow=False)
+            if afresh.stop in (None, Stop.KILLED):
+                result = afresh
 
         if result.stop == Stop.KILLED:
             raise Refusal("its check was interrupted; apply again")
@@ -9018,6 +9063,9 @@ class Examiner:
 
         fixes = self.fixes_in(result, tree)
         self.fixes[tree] |= fixes
+        git = self.ledger.git
+        if undone := undone_files(git, self.ledger.ours, tree, git.with_files(tree, fixes)):
+            warn(f"the check has undone the lanes' work on {listing(undone)}, so that will not be applied")
         if not fixes:
             note(lane, green_trees=[*read_record(lane).green_trees[-9:], tree])
 
@@ -9033,9 +9081,7 @@ class Examiner:
             return {}
         git = self.ledger.git
         incoming = git.changes(self.ledger.ours, tree)
-        changes = git.changes(result.before, result.after)
-        fixed = fixed_files(git, self.ledger.ours, result.before, result.after)
-        return {name: changes[name] for name in fixed if name in incoming}
+        return {name: change for name, change in git.changes(result.before, result.after).items() if name in incoming}
 
     def tell_of_reset(self, lane: Lane, result: TrialResult, tree: Tree) -> None:
         """An edit in a folder while it is lent looks like the check's, and is undone with the loan."""
@@ -9130,8 +9176,10 @@ def result_of_step(step: MergeStep, ledger: Ledger, manner: Manner) -> ApplyResu
         message = "undone" if step.after != step.before else "there was nothing to take out"
         return ApplyResult(status, Fate.UNDONE, message)
 
-    strays = read_record(status.lane).strays
-    remark = f"; not merged: {listing(strays)}" if strays else ""
+    record = read_record(status.lane)
+    remark = f"; not merged: {listing(record.strays)}" if record.strays else ""
+    if undone := undone_note(record):
+        remark += f"; {undone}"
     if step.after != step.before:
         passed = "; the check passed" if status.lane.check and manner.runs_checks else ""
         return ApplyResult(status, Fate.APPLIED, f"applied{passed}{remark}")
@@ -9317,7 +9365,7 @@ def way_to_deliver(status: Status) -> str:
     return f"run {wave.command(verb, lane.name)}"
 
 
-def losses(status: Status, ledgers: Ledgers) -> Iterator[str]:
+def losses(status: Status, ledgers: Ledgers, is_named: bool) -> Iterator[str]:
     """What would be lost with a lane's worktree and refs."""
     wave = status.wave
     lane = status.lane
@@ -9327,7 +9375,8 @@ def losses(status: Status, ledgers: Ledgers) -> Iterator[str]:
         return
 
     work = seal_and_read_work(wave, lane)
-    if not status.record.passed_over and not ledgers.of(lane).has_work(work):
+    may_drop = is_named and status.record.passed_over
+    if not may_drop and not ledgers.of(lane).has_work(work):
         yield f"lane {lane.name} has unapplied work; {way_to_deliver(status)}"
 
     survey = take_back_and_survey(lane, work)
@@ -9342,7 +9391,7 @@ def losses(status: Status, ledgers: Ledgers) -> Iterator[str]:
         yield f"lane {lane.name} has work that will not be merged: {listing(strays, 40)}; {remedy}"
 
 
-def reasons_to_keep(wave: Wave, statuses: Sequence[Status], ledgers: Ledgers) -> Iterator[str]:
+def reasons_to_keep(wave: Wave, statuses: Sequence[Status], ledgers: Ledgers, is_named: bool) -> Iterator[str]:
     if not is_local(wave):
         yield f"wave {wave.name} belongs to the host {wave.owner.host}"
     elif is_someone_elses(wave.owner):
@@ -9356,7 +9405,7 @@ def reasons_to_keep(wave: Wave, statuses: Sequence[Status], ledgers: Ledgers) ->
     for status in statuses:
         try:
             if status.lane.site and not status.alive:
-                yield from losses(status, ledgers)
+                yield from losses(status, ledgers, is_named)
         except Refusal as refusal:
             yield from refusal.args
 
@@ -9457,7 +9506,7 @@ def release(home: WorkDir, name: str, ledgers: Ledgers, force: bool, is_named: b
                 if not force:  # which also takes a wave whose files cannot be read
                     raise
 
-        reasons = [] if force else list(reasons_to_keep(wave, statuses, ledgers))
+        reasons = [] if force else list(reasons_to_keep(wave, statuses, ledgers, is_named))
         abandoned = [status.lane.name for status in statuses if is_abandoned(status)]
         if abandoned and not is_named:
             give_up = wave.command("release", "--force") if reasons else wave.command("release")

@@ -1,8 +1,11 @@
 """Which checks have a say in a later `apply`, and what becomes of the files that a check writes."""
 
+import re
+from pathlib import Path
+
 import pytest
 
-from support.changes import GIT, START, Tally, applied, by_name, checked, rounds, run_each, run_scripts
+from support.changes import START, Tally, applied, by_name, checked, rounds, run_each, run_scripts
 from support.checkouts import commit, files, work
 from support.model import bash, say
 from support.sandbox import PATIENCE, write
@@ -152,7 +155,7 @@ def test_a_check_whose_script_reads_the_item_runs_for_each_item(repo, command):
     run_each(repo, 'touch "$PMD_ITEM"', ["x", "y"], "--check", command)
     runs.take()
 
-    repo.run("apply", "w")
+    assert "mentions PMD_ITEM" in repo.run("apply", "w").stderr
 
     assert sorted(runs.take()) == ["x", "y"]
 
@@ -190,13 +193,59 @@ def test_a_check_that_fails_in_a_new_copy_says_that_it_had_no_dependencies(repo)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cleanup", ["git clean -fdq", "git reset -q --hard", "git stash -qu"])
-def test_a_check_that_tidies_up_does_not_take_the_lanes_work_with_it(repo, cleanup):
-    work(repo, flags=checked(f"ls new && {cleanup.replace('git', GIT)}"), a="echo lane | tee one.txt new")
+@pytest.mark.parametrize(("cleanup", "name"), [("git clean -fdq", "new"), ("git checkout -q one.txt", "one.txt")])
+def test_work_that_a_check_undoes_stays_out_and_is_named_with_a_commit_that_has_it(repo, cleanup, name):
+    report = work(repo, flags=checked(cleanup), a="echo lane | tee one.txt sub/two.txt new").stdout
+
+    landing = repo.run("apply", "w").stdout
+
+    assert files(repo.project).get(name) == START.get(name)
+    assert files(repo.project)["sub/two.txt"] == "lane\n"
+    for output in (report, landing):
+        [commit_id] = re.findall(rf"undid its work on {name}, .* commit (\w+)", output)
+        assert repo.git("show", f"{commit_id}:{name}") == "lane\n"
+
+
+@pytest.mark.slow
+def test_undone_work_that_is_put_back_by_hand_is_no_longer_named(repo):
+    work(repo, flags=checked("rm -f new"), a="touch new")
+    [lane] = repo.json("collect", "w")["lanes"]
+    assert "undid" in lane["reason"]
+    write(Path(lane["worktree"]) / "new", "")
+
+    assert "undid" not in repo.run("check", "w", "--check", "true").stdout
+
+
+@pytest.mark.slow
+def test_work_that_a_check_undoes_only_in_the_merge_is_named_and_kept(repo):
+    work(repo, flags=checked("test ! -e users || rm -f new"), a="touch new other")
+    write(repo.project / "users", "")
+
+    assert "undone the lanes' work on new" in repo.run("apply", "w").stderr
+
+    assert "unapplied" in repo.refused("release", "w")
+
+
+@pytest.mark.slow
+def test_an_incremental_check_whose_output_git_does_not_ignore_passes_on_a_merge_and_afterwards(repo):
+    work(repo, flags=checked("[ -d out ] || { mkdir out; touch out/lib; }; ls out/lib"), a="touch new")
+
+    assert applied(repo, "w") == {"a": True}
+
+    assert by_name(repo.json("check", "w"), "outcome") == {"a": "completed"}
+    repo.run("release", "w")
+
+
+@pytest.mark.slow
+def test_prose_or_a_copy_of_pmd_that_mentions_the_item_does_not_multiply_the_checks(repo):
+    commit(repo, dict.fromkeys(["AGENTS.md", "tools/pmd.py", "pmd"], "$PMD_ITEM"))
+    runs = Tally(repo)
+    run_each(repo, 'touch "$PMD_ITEM"', ["x", "y"], "--check", runs.command)
+    runs.take()
 
     repo.run("apply", "w")
 
-    assert files(repo.project) == START | {"one.txt": "lane\n", "new": "lane\n"}
+    assert runs.take() == ["ran"]
 
 
 @pytest.mark.slow

@@ -114,6 +114,18 @@ def test_work_that_apply_has_skipped_is_still_listed_as_unapplied(repo):
 
 
 @pytest.mark.slow
+def test_only_a_release_that_names_the_wave_drops_work_that_apply_has_skipped(repo):
+    run_scripts(repo, "--check", "false", a=rounds(repo, "touch new"), code=1)
+    repo.run("apply", "w", code=1)
+    repo.run("dispatch", "ask", "a=Why?", "--from", "w/a", "--no-worktree", "--check", "none", "--wait")
+
+    repo.run("release", "--all")
+
+    assert wave_names(repo) == ["w"]
+    assert "dropped the work of w/a" in repo.run("release", "w").stdout
+
+
+@pytest.mark.slow
 def test_the_total_of_apply_counts_the_lanes_that_changed_nothing(repo):
     run_scripts(repo, a=rounds(repo, "touch new"), b=rounds(repo, "true"))
 
