@@ -9562,7 +9562,7 @@ def release_lines(home: WorkDir, results: Sequence[Release], are_named: bool) ->
 
     if not are_named:
         released = [result.wave for result in results if not result.reasons]
-        yield joined(": ", [f"{len(released)} of {count(len(results), 'wave')} released", listing(released)])
+        yield joined(": ", [f"{len(released)} of {count(len(results), 'wave')} released", listing(released, 5)])
 
 
 # ==== Terminal ========================================================================================================
