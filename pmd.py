@@ -1588,28 +1588,40 @@ folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/
 cache = f"{folder}/{zlib.crc32(os.fsencode(path)):x}.{sys.implementation.cache_tag}.pyc"
 
 
-def load_cached(source):
-    # The header of a hash-checked .pyc, as in PEP 552.
-    header = importlib.util.MAGIC_NUMBER + (3).to_bytes(4, "little") + importlib.util.source_hash(source)
-    with contextlib.suppress(OSError, ValueError, EOFError, TypeError), open(cache, "rb") as file:
-        if os.fstat(file.fileno()).st_uid == os.geteuid() and file.read(len(header)) == header:
-            return marshal.loads(file.read())
-    return None
+def without_annotations(source):
+    # Only mypy reads them, and loading them takes an eighth of a short call. Of a record's, only the names matter.
+    import ast
+
+    tree = ast.parse(source, path)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            node.returns = None
+        elif isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.ClassDef):
+            fields = [each.target.id for each in node.body if isinstance(each, ast.AnnAssign)]
+            if fields:
+                node.body += ast.parse(f"__annotations__ = dict.fromkeys({fields}, object)").body
+    return tree
 
 
 def load():
     with open(path, "rb") as file:
         source = file.read()
-    code = load_cached(source)
-    if code:
-        return code
 
-    import py_compile
+    # The header of a hash-checked .pyc, as in PEP 552.
+    header = importlib.util.MAGIC_NUMBER + (3).to_bytes(4, "little") + importlib.util.source_hash(source)
+    with contextlib.suppress(OSError, ValueError, EOFError, TypeError), open(cache, "rb") as file:
+        if os.fstat(file.fileno()).st_uid == os.geteuid() and file.read(len(header)) == header:
+            return marshal.loads(file.read())
 
+    from importlib.machinery import SourceFileLoader
+
+    code = compile(without_annotations(source), path, "exec")
     with contextlib.suppress(OSError):
         os.makedirs(folder, 0o700, exist_ok=True)
-        py_compile.compile(path, cache, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH)
-    return load_cached(source) or compile(source, path, "exec")
+        SourceFileLoader("pmd", path).set_data(cache, header + marshal.dumps(code))  # whole or not at all
+    return code
 
 
 gc.disable()  # loading makes many objects and no garbage; pmd turns it on again
@@ -3561,10 +3573,10 @@ def machine_id() -> str:
 
 def sign(value: object) -> str:
     """Proof that this user, on this machine, chose a value."""
-    from _blake2 import blake2s  # hashlib has the same function, but first loads OpenSSL into every supervisor
+    import hashlib
 
     text = json.dumps(value, sort_keys=True)
-    return blake2s(text.encode(), key=machine_key()[32:64].encode()).hexdigest()
+    return hashlib.blake2s(text.encode(), key=machine_key()[32:64].encode()).hexdigest()
 
 
 def manifest_signature(manifest: Mapping[str, Any]) -> str:

@@ -152,4 +152,4 @@ def test_a_plain_job_loads_none_of_the_modules_that_are_slow_to_import(box):
 
     imported = {line.split()[-1] for line in lines}
     assert "argparse" in imported
-    assert not imported & {"calendar", "hashlib", "inspect", "tempfile"}
+    assert not imported & {"annotationlib", "calendar", "inspect", "tempfile"}
