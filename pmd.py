@@ -4687,8 +4687,24 @@ class Merge(NamedTuple):
     conflicts: tuple[str, ...] = ()
 
 
+def safe_base(git: Git, base: Tree, ours: Tree, theirs: Tree) -> Tree:
+    """A base with which git loses no edit.
+
+    Git drops one side's edit of a file, with no conflict, if the other side has renamed the file and both sides have
+    the same file at the new name. With that file in the base too, it sees an edit against a deletion: a conflict.
+    """
+    our_changes = git.changes(base, ours)
+    their_changes = git.changes(base, theirs)
+    on_both_sides = our_changes.keys() & their_changes.keys()
+    if all(our_changes[name].is_deleted == their_changes[name].is_deleted for name in on_both_sides):
+        return base
+
+    alike = [name for name in on_both_sides if our_changes[name] == their_changes[name]]
+    return git.with_files(base, {name: our_changes[name] for name in alike if our_changes[name].is_added})
+
+
 def run_merge(git: Git, base: Tree, ours: Tree, theirs: Tree, label: str) -> Merge:
-    root = wrap(git, base)
+    root = wrap(git, safe_base(git, base, ours, theirs))
 
     # Spelled as `git describe` does, the commits have names in the conflict markers.
     sides = [f"{OURS_LABEL}-0-g{wrap(git, ours, root)}", f"{label}-0-g{wrap(git, theirs, root)}"]
@@ -5875,7 +5891,9 @@ def seal_after_pi(worktree: Worktree, work: Work, record: Record) -> Json:
         return facts
 
     # The lane's own work goes onto its start, with markers if that conflicts. So does the folder, for the check.
-    own = merge_keeping_both(git, history.foundation, tree_of(git, work.start), tree, lane.name)
+    # A folder that the lane emptied at the other commit must not take along the files that only its start has there.
+    by_file = git.setting("merge.directoryRenames=false")
+    own = merge_keeping_both(by_file, history.foundation, tree_of(git, work.start), tree, lane.name)
     seen = git.take(own.tree, survey.tree, prepared)
     save_work(lane, work, own.tree, survey.tree, history.message)
     worktree.bring(survey.tree, seen)

@@ -27,6 +27,18 @@ def commit_command(branch, files, parent=None):
     return "\n".join(lines) + "\n\n"
 
 
+def with_twins(base, ours, theirs):
+    """Git loses an edit of a renamed file if both sides have the same file at the new name, unless the base has too."""
+    is_edited_and_deleted = any(
+        name not in one and name in other and other[name] != base[name]
+        for name in base
+        for one, other in ((ours, theirs), (theirs, ours))
+    )
+    if not is_edited_and_deleted:
+        return base
+    return {name: file for name, file in ours.items() if theirs.get(name) == file} | base
+
+
 class PlainGit:
     def __init__(self, folder):
         self.folder = folder
@@ -37,7 +49,7 @@ class PlainGit:
         self.git("config", "user.name", "judge")
         self.git("config", "user.email", "judge@localhost")
         self.git("config", "merge.both.driver", UNION_DRIVER)
-        # Here alone pmd must differ from git, which lets this driver drop the lane's side without a word.
+        # Here pmd must differ from git, which lets this driver drop the lane's side without a word.
         self.git("config", "merge.ours.driver", "false")
         # Two pointers of LFS never merge.
         write(folder / ".git/info/attributes", "*.bin -merge\n")
@@ -53,7 +65,7 @@ class PlainGit:
             return Merge(ours, [], [])
         key = tuple(frozenset(files.items()) for files in (base, ours, theirs))
         if key not in self.known:
-            self.known[key] = self.really_merge(base, ours, theirs)
+            self.known[key] = self.really_merge(with_twins(base, ours, theirs), ours, theirs)
         return self.known[key]
 
     def really_merge(self, base, ours, theirs):

@@ -161,8 +161,14 @@ def finish(story, wave):
 
 
 def outcome_of_check(lane):
-    if lane.check and not contract.is_green(project_files(lane.folder, lane.start)):
+    files = project_files(lane.folder, lane.start)
+    if lane.check and not contract.is_green(files):
         return "check_failed"
+
+    # Where a lane has moved to another commit, its work may conflict with its start.
+    new_files = {name: file for name, file in files.items() if file != lane.start.get(name)}
+    if lane.moved and any("~" in name or "<<<<<<<" in file.text for name, file in new_files.items()):
+        return "incomplete"
     return "completed"
 
 

@@ -71,3 +71,14 @@ def test_a_continuations_hard_reset_does_not_take_its_earlier_work_away(repo):
     repo.run("apply", "w")
 
     assert files(repo.project) == START | {"one.txt": "precious\n", "notes.txt": "later\n"}
+
+
+@pytest.mark.slow
+def test_a_folder_that_the_lane_emptied_at_another_commit_keeps_the_users_new_file(repo):
+    add_branch(repo, "upstream", {"upstream.txt": "upstream\n"})
+    write(repo.project / "sub/draft.txt", "draft\n")
+    work(repo, a="git reset -q --hard upstream; mkdir other; mv sub/two.txt other")
+
+    repo.run("apply", "w")
+
+    assert files(repo.project) == {"one.txt": "one\n", "other/two.txt": "two\n", "sub/draft.txt": "draft\n"}

@@ -137,3 +137,16 @@ def test_a_large_file_that_an_editor_saves_while_it_is_staged_survives(repo):
 
         assert (repo.project / "large.txt").read_text()[:6] == "saved\n", f"at try {number}"
         repo.run("release", f"try-{number}", "--force")
+
+
+def test_an_edit_is_not_lost_where_the_lane_renamed_its_file_and_the_new_name_exists_already(repo):
+    commit(repo, {"old.txt": LINES})
+    work(repo, a="mv old.txt new.txt")
+    repo.run("apply", "w")
+    repo.git("restore", ".")  # this leaves new.txt, which is untracked
+    repo.shell(substitute(5, "user", "old.txt"))
+
+    answer = repo.json("apply", "w", "a", code=1)
+
+    assert by_name(answer, "conflicts") == {"a": ["old.txt"]}
+    assert files(repo.project)["old.txt"] == LINES.replace("5", "user")
