@@ -4845,6 +4845,11 @@ def is_spelled_so(path: str) -> bool:
     return os.path.isdir(folder) and os.path.basename(path) in os.listdir(folder)
 
 
+def folders_above(names: Iterable[str]) -> set[str]:
+    """Every folder that holds one of these files, however deep."""
+    return {parent for folder in set(map(os.path.dirname, names)) for parent in parents(folder + "/")}
+
+
 def tagged_folders(names: Iterable[str], *tags: str) -> set[str]:
     """The folders in which one of these names is a file that says what the folder is."""
     return {os.path.dirname(name) for name in names if os.path.basename(name) in tags} - {""}
@@ -4861,7 +4866,7 @@ def bulky_folders(untracked: Sequence[str], tracked: Collection[str]) -> dict[st
     if len(untracked) <= LARGEST_UNTRACKED_FOLDER:
         return bulky
 
-    tracked_folders = {parent for folder in set(map(os.path.dirname, tracked)) for parent in parents(folder + "/")}
+    tracked_folders = folders_above(tracked)
     sizes: Counter[str] = Counter()
     for name in untracked:
         if not folder_among(name, bulky):
@@ -5170,12 +5175,6 @@ def stamp(path: str, by_content: bool) -> str:
     return f"{stat.st_size} {stat.st_mtime_ns}"
 
 
-def without_tracked_folders(folders: set[str], index: Index) -> set[str]:
-    if not folders:
-        return folders
-    return folders - {folder for name in index.names for folder in parents(name)}
-
-
 class Sorter:
     """Decides the Kind of each file that a worktree has besides those of its last tree.
 
@@ -5199,7 +5198,9 @@ class Sorter:
         self.strays = set(self.inventory.strays)
         self.in_submodules = in_submodules
         self.meant = meant  # the lane chose to make these, so ignore rules do not hide them
-        self.venvs = without_tracked_folders(tagged_folders(names, VENV_TAG), index)
+        self.venvs = tagged_folders(names, VENV_TAG)
+        if self.venvs:
+            self.venvs -= folders_above(index.names)
         self.caches = tagged_folders(names, CACHE_TAG)
         unknown = [name for name in names if name not in self.inventory.private and name not in in_submodules]
         self.ignored = worktree.git.ignored(unknown)
@@ -5584,8 +5585,7 @@ def extra_files(repo: str, origin: str, work_dir: str) -> Extras:
         names += sorted(git.ignored(git.names("ls-files", "--others", "--ignored", f"--exclude-from={patterns}")))
 
     # An environment holds its own path, and an editable install in it would import the user's code.
-    folders = {folder for each in set(map(os.path.dirname, names)) for folder in parents(each + "/")}
-    venvs = {folder for folder in folders if folder and os.path.isfile(f"{repo}/{folder}/{VENV_TAG}")}
+    venvs = {folder for folder in folders_above(names) if folder and os.path.isfile(f"{repo}/{folder}/{VENV_TAG}")}
     wanted = [name for name in names if not folder_among(name, venvs) and not is_inside(f"{repo}/{name}", work_dir)]
     return Extras(unique(wanted), sorted(venvs))
 
@@ -8985,7 +8985,7 @@ def check_key(candidate: Candidate) -> CheckKey | None:
 
 
 class Examiner:
-    """Runs the checks of a call's lanes on merged trees. No check runs twice on the same tree."""
+    """Runs the checks of a call's lanes on merged trees, and keeps each verdict for the rest of the call."""
 
     MOST_ROUNDS = 3  # some checks never stop changing files, such as one that writes the time
 
@@ -9008,6 +9008,8 @@ class Examiner:
             if culprit:
                 return self.mention_fixes(culprit, merged[-1].after, steps[-1].after)
             passed = steps
+            if not self.fixes[passed[-1].after]:
+                break
             steps = self.with_fixes(passed)
         return passed
 
